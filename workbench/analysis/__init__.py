@@ -1,0 +1,1 @@
+"""Pure functions on traces. They need neither weights nor an engine."""

@@ -1,0 +1,109 @@
+"""Were both sides asked the same question, and what differs between them?"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.analysis.findings import Finding
+from workbench.trace.reader import Trace
+
+# Bookkeeping in a model's config, and what the settings already cover.
+_NOT_ARITHMETIC = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "architectures")
+_VERSIONS = ("torch", "transformers", "gptqmodel", "vllm", "gpu")
+
+
+@dataclass(frozen=True)
+class Setting:
+    group: str  # "asked", "in effect", "model" or "environment"
+    name: str
+    a: str | None
+    b: str | None
+
+    @property
+    def differs(self) -> bool:
+        return self.a != self.b
+
+
+def _side_by_side(group: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Setting]:
+    def shown(value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else json.dumps(value)
+
+    settings = [Setting(group, key, shown(a.get(key)), shown(b.get(key))) for key in {**a, **b}]
+    return [setting for setting in settings if (setting.a, setting.b) != (None, None)]
+
+
+def settings(a: Trace, b: Trace) -> list[Setting]:
+    """Every setting and version of both sides. Of the model's config, only what differs."""
+    one, two = a.manifest, b.manifest
+    identity = ("name", "revision", "checkpoint_digest", "tokenizer_digest")
+    models = [{key: getattr(m.model, key) for key in identity} for m in (one, two)]
+    configs = [
+        setting
+        for setting in _side_by_side("model", one.model.config, two.model.config)
+        if setting.differs and None not in (setting.a, setting.b)
+    ]
+    return [
+        *_side_by_side("asked", one.requested, two.requested),
+        *_side_by_side("in effect", one.effective, two.effective),
+        *_side_by_side("model", *models),
+        *(setting for setting in configs if setting.name not in _NOT_ARITHMETIC),
+        *_side_by_side("environment", one.environment, two.environment),
+    ]
+
+
+def differing_causes(table: list[Setting]) -> list[str]:
+    """The names of what differs and could change the arithmetic."""
+    names = []
+    for setting in table:
+        known = None not in (setting.a, setting.b)
+        counts = {
+            "asked": setting.name.startswith(("env.", "arg.", "batch", "cache", "keep_fp32")),
+            "in effect": known,
+            "model": known and setting.name == "checkpoint_digest",
+            "environment": known and setting.name in _VERSIONS,
+        }
+        if setting.differs and counts[setting.group]:
+            names.append(setting.name.replace("checkpoint_digest", "checkpoint"))
+    return names
+
+
+def quantisation(trace: Trace) -> Any:
+    return trace.manifest.model.config.get("quantization_config")
+
+
+def is_lossy_by_choice(a: Trace, b: Trace) -> bool:
+    """Whether the sides differ by a quantisation, of weights or cache, that one of them declares."""
+    caches = {t.manifest.effective.get("kv_cache_dtype", "auto") for t in (a, b)}
+    digests = {t.manifest.model.checkpoint_digest for t in (a, b)}
+    quantised = [bool(quantisation(t)) for t in (a, b)]
+    return len(caches) > 1 or (any(quantised) and (len(digests) > 1 or not all(quantised)))
+
+
+def different_inputs(a: Trace, b: Trace) -> list[Finding]:
+    ours, theirs = b.manifest.sequences, a.manifest.sequences
+    for index, (x, y) in enumerate(zip(theirs, ours)):
+        if x.own_ids != y.own_ids:
+            shared = zip((*x.own_ids, None), (*y.own_ids, None))
+            position = next(n for n, (p, q) in enumerate(shared) if p != q)
+            what = f"has other token ids than A for prompt {index}, from position {position}"
+            why = _how_ids_differ(x.own_ids, y.own_ids, position)
+            if x.prompt != y.prompt and isinstance(x.prompt, str):
+                why = "The two were given different prompts"
+            elif isinstance(x.prompt, list) and isinstance(x.prompt[0], dict):
+                why += "; the prompt is a chat, so compare the chat templates"
+            return [Finding("b", None, "inputs", what, why, None, index, position, "prefill")]
+    if ours and theirs and len(ours) != len(theirs):
+        return [Finding("b", None, "inputs", f"has {len(ours)} prompts and A has {len(theirs)}")]
+    return []
+
+
+def _how_ids_differ(a: tuple[int, ...], b: tuple[int, ...], position: int) -> str:
+    for name, longer, shorter in (("B", b, a), ("A", a, b)):
+        if longer[1:] == shorter:
+            how = "twice (a doubled BOS)" if longer[0] == shorter[0] else "and the other does not"
+            return f"{name} starts with token {longer[0]} {how}"
+    window = slice(position, position + 4)
+    return f"A has {list(a[window])} there and B has {list(b[window])}"

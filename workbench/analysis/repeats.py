@@ -1,0 +1,48 @@
+"""Does a side differ from itself? The first site that does had the same inputs in both runs."""
+
+from __future__ import annotations
+
+import torch
+
+from workbench.analysis import tolerances as t
+from workbench.analysis.align import as_rows
+from workbench.analysis.divergence import relative_error
+from workbench.analysis.findings import Finding, SideName, at_row
+from workbench.base.text import percent
+from workbench.trace.reader import Trace
+from workbench.trace.schema import Record
+
+
+def _errors(trace: Trace, first: Record, again: Record) -> torch.Tensor:
+    """Per real row; zero where the two runs gave the same values, NaN included."""
+    one, two = (as_rows(trace.read(record), record) for record in (first, again))
+    same = ((one == two) | (one.isnan() & two.isnan())).all(-1)
+    rows = trace.rows(first)
+    same |= torch.tensor(rows.padding if rows else [False])
+    return torch.where(same, 0.0, relative_error(two, one))
+
+
+def first_unrepeatable(trace: Trace, side: SideName) -> Finding | None:
+    runs = range(1, trace.manifest.detail.repeats)
+    first_run = [record for record in trace.manifest.tensors if runs and record.run == 0]
+    for record in sorted(first_run, key=lambda r: (r.order, r.rank)):
+        others = [
+            _errors(trace, record, again)
+            for run in runs
+            for again in trace.find(record.key, run)
+            if (again.rank, again.shape) == (record.rank, record.shape)
+        ]
+        errors = torch.stack(others).amax(0) if others else torch.zeros(1)
+        if bool(errors.any()):
+            worst = float(errors.max())
+            what = f"differs from itself by up to {percent(worst)} between runs on the same input"
+            row = int(errors.nonzero()[0])
+            return at_row(trace, side, record, row, "nondeterminism", what).replace(error=worst)
+    return None
+
+
+def is_past_rounding(trace: Trace, noise: Finding) -> bool:
+    """Sums in a varying order, as atomic adds make them, stay within a few roundings."""
+    u = t.roundoff(trace)
+    floor = t.FLOOR_FP32 if t.is_fine(u) else t.FLOOR_PARENT
+    return (noise.error or 0.0) > t.MARGIN * floor * u

@@ -1,0 +1,149 @@
+"""compare, audit and capture. docs/usage.md describes sides, prompts and the options."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.analysis.observation import observe
+from workbench.analysis.ranges import Ranges
+from workbench.analysis.tolerances import limits
+from workbench.base.errors import UsageError
+from workbench.base.files import PathLike, writable
+from workbench.checkpoint.architecture import require_same_architecture
+from workbench.diagnosis.audit import float32_side
+from workbench.diagnosis.investigation import Investigation
+from workbench.engines.stepping import input_device
+from workbench.engines.transformers_engine import require_device
+from workbench.result import Result
+from workbench.runner.pair import after, first_task, record, record_pair
+from workbench.runner.sides import Side, read_sides
+from workbench.trace.reader import Trace
+
+
+def compare(
+    a: Any,
+    b: Any,
+    *,
+    model: PathLike | None = None,
+    prompts: Sequence[Any] | None = None,
+    new_tokens: int = 8,
+    tokenizer: Any = None,
+    repeats: int = 1,
+    replay: bool = True,
+    replay_device: str | None = None,
+) -> Result:
+    """Run A, then B on A's tokens, and say where and why they part. A is the reference.
+
+    A side is a `Config`, pairs such as "dtype=fp16", a `Trace` or its path, or a live module.
+    With `repeats` above 1, each side runs that many times and is also compared with itself.
+    """
+    task = first_task(prompts, new_tokens, repeats)
+    side_a, side_b = read_sides([a, b], model, tokenizer)
+    device = _replay_device(replay_device, side_a, side_b)
+    traces = record_pair(side_a, side_b, task, prompts is not None)
+    return _diagnose((side_a, side_b), traces, replay, device, "compare")
+
+
+def audit(
+    side: Any,
+    *,
+    model: PathLike | None = None,
+    prompts: Sequence[Any] | None = None,
+    new_tokens: int = 8,
+    tokenizer: Any = None,
+    repeats: int = 1,
+    replay: bool = True,
+    replay_device: str | None = None,
+) -> Result:
+    """Compare one side, as B, with its own checkpoint in float32."""
+    task = first_task(prompts, new_tokens, repeats)
+    (side_b,) = read_sides([side], model, tokenizer)
+    device = _replay_device(replay_device, side_b)
+    side_b.outline()
+    b = record(side_b, "B", task)
+    side_a = float32_side(side_b, b, device)
+    given = prompts is not None and side_b.trace is not None
+    a = record(side_a, "A", after(b, first_task(prompts, new_tokens, 1), given))
+    return _diagnose((side_a, side_b), (a, b), replay, device, "audit")
+
+
+def capture(
+    side: Any,
+    *,
+    model: PathLike | None = None,
+    prompts: Sequence[Any] | None = None,
+    new_tokens: int = 8,
+    tokenizer: Any = None,
+    repeats: int = 1,
+    follow: Trace | PathLike | None = None,
+    out: PathLike | None = None,
+) -> Trace:
+    """Record one side. With `follow`, it takes that trace's prompts and is fed its tokens.
+
+    Without `out`, the trace lives in a temporary file for as long as the object does. A run that
+    fails still gives a trace: see `Trace.failed`.
+    """
+    task = first_task(prompts, new_tokens, repeats)
+    if out is not None:
+        writable(out)
+    leaders = [] if follow is None else [follow if isinstance(follow, Trace) else Path(follow)]
+    ours, *leader = read_sides([side, *leaders], model, tokenizer)
+    outline = ours.outline()
+    if ours.trace is not None:
+        return ours.trace if out is None else Trace(ours.trace.save(out))
+    if leader and leader[0].trace is not None:
+        require_same_architecture(leader[0].outline(), outline)
+        if leader[0].trace.failed:
+            raise UsageError("The trace to follow is of a run that failed. Follow a complete one.")
+        task = after(leader[0].trace, task, prompts is not None)
+    return record(ours, "capture", task, out)
+
+
+def assert_agree(a: Any, b: Any, **options: Any) -> Result:
+    """For a test suite: `compare`, and fail with the verdict's summary unless the two agree."""
+    __tracebackhide__ = True
+    result = compare(a, b, **options)
+    if result.verdict.status != "agree":
+        raise AssertionError(f"{result.verdict.status}: {result.verdict.summary}")
+    return result
+
+
+def fp16_overflows(side: Any, **options: Any) -> pd.DataFrame:
+    """From a bfloat16 or float32 run alone, the modules whose values would not fit in float16.
+
+    `side` is a trace, or anything that `capture` takes, with its options.
+    """
+    trace = capture(side, **options)
+    if trace.failed:
+        raise UsageError(f"The run failed ({trace.manifest.outcome.error}). Use one that completes.")
+    rows = [
+        (name, trace.modules[name].layer, size, size / limits("float16").max)
+        for name, size in Ranges(trace).past_fp16.items()
+    ]
+    return pd.DataFrame(rows, columns=["module", "layer", "max_abs", "times_limit"])
+
+
+def _replay_device(name: str | None, *sides: Side) -> torch.device:
+    """The CPU, so that this process gains no CUDA context, unless a live module has one already."""
+    if name is None:
+        devices = [input_device(side.module) for side in sides if side.module is not None]
+        return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+    try:
+        device = torch.device(name)
+        require_device(name)
+    except RuntimeError as error:
+        raise UsageError(f"Cannot replay on {name!r} ({error}). Use cpu or cuda.") from None
+    return device
+
+
+def _diagnose(
+    sides: tuple[Side, Side], traces: tuple[Trace, Trace], replay: bool, device: Any, verb: str
+) -> Result:
+    case = Investigation(observe(*traces), {"a": sides[0], "b": sides[1]}, replay, device)
+    case.run()
+    return Result(case, verb)

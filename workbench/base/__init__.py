@@ -1,0 +1,1 @@
+"""Errors, safe file writes and text hygiene. Standard library only."""

@@ -1,0 +1,63 @@
+"""Write a file so that a full disk or an interrupt leaves the old one untouched."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, Union
+
+from workbench.base.errors import UsageError
+
+PathLike = Union[str, "os.PathLike[str]"]
+
+
+def writable(path: PathLike) -> Path:
+    """Check a destination before the long run that will fill it."""
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise UsageError(f"Cannot write {target}: it is a folder. Name a file.")
+    folder = next(p for p in target.absolute().parents if p.exists())
+    if not folder.is_dir() or not os.access(target if _is_stream(target) else folder, os.W_OK):
+        raise UsageError(f"Cannot write {target}: {folder} is not a writable folder. Pick another.")
+    return target
+
+
+def _is_stream(path: Path) -> bool:
+    """A device or a pipe, such as /dev/stdout, which a rename would destroy."""
+    return path.exists() and not path.is_file()
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Yield a temporary file that takes the place of `path` once it is complete."""
+    target = writable(path)
+    try:
+        if _is_stream(target):
+            with target.open("wb") as file:
+                yield file
+            return
+        final = target.resolve()
+        final.parent.mkdir(parents=True, exist_ok=True)
+        partial = final.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, final)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space or pick another "
+            "path; a file already there is unchanged."
+        ) from error
+
+
+def write_text(path: PathLike, text: str) -> Path:
+    with replacing(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+    return Path(path).expanduser()

@@ -1,0 +1,51 @@
+"""What a model's config says about its shape, under any family's spelling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from workbench.base.errors import UsageError
+
+_SPELLINGS = {
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers"),
+    "width": ("hidden_size", "n_embd", "d_model", "n_embed"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
+    "mlp": ("intermediate_size", "n_inner", "d_ff", "ffn_dim"),
+    "vocabulary": ("vocab_size",),
+    "context": ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx"),
+}
+
+
+def dimension(config: Mapping[str, Any], name: str) -> int | None:
+    text = config.get("text_config")
+    values = (
+        (text if isinstance(text, Mapping) else config).get(key) for key in _SPELLINGS[name]
+    )
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def context_length(config: Mapping[str, Any]) -> int | None:
+    """The longest sequence that the model declares, with RoPE scaling applied."""
+    length = dimension(config, "context")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if length is None or not isinstance(rope.get("factor"), (int, float)):
+        return length
+    return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
+
+
+def outline(config: Mapping[str, Any], layers: int | None = None) -> dict[str, object]:
+    """What two sides must share for their sites to be comparable."""
+    shape: dict[str, object] = {name: dimension(config, name) for name in ("layers", "width")}
+    return {"type": config.get("model_type"), **shape, **({"layers": layers} if layers else {})}
+
+
+def require_same_architecture(a: Mapping[str, object], b: Mapping[str, object]) -> None:
+    differing = [key for key in a if None not in (a[key], b[key]) and a[key] != b[key]]
+    if differing:
+        facts = "; ".join(f"{key} {a[key]} against {b[key]}" for key in differing)
+        raise UsageError(
+            f"A and B have different architectures ({facts}). "
+            "Compare two configurations of one model, with the same layers= on both sides."
+        )

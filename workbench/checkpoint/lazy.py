@@ -1,0 +1,133 @@
+"""Give an empty model its weights on demand, so that it runs without ever holding them all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.checkpoint.weights import ALL, Weights
+
+_TILE = 2**23  # elements of a weight that are upcast at once
+_KEPT_BYTES = 2**20  # smaller weights, such as a norm's, are read once
+
+
+class OnDemand(dict[str, Any]):
+    """Stands in for a module's `_parameters`, so that a parent that reaches into it works too.
+
+    Asking for a weight by name reads it. Iterating gives placeholders that take no memory and have
+    the right shape, dtype and device, which is all that `model.dtype` and the like look at.
+    """
+
+    def __init__(self, placeholders: dict[str, Any], fetch: Callable[[str], torch.Tensor]) -> None:
+        super().__init__(placeholders)
+        self._fetch = fetch
+        self._kept: dict[str, torch.Tensor] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._kept or self.get(name) is None:
+            return self._kept.get(name)
+        value = self._fetch(name)
+        if value.numel() * value.element_size() <= _KEPT_BYTES:
+            self._kept[name] = value
+        return value
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+
+
+def is_lookup(module: nn.Module) -> bool:
+    return type(module).forward is nn.Embedding.forward and module.max_norm is None
+
+
+def weight_shape(module: nn.Module) -> tuple[int, ...]:
+    """Without reading the weight."""
+    return tuple(dict(module.named_parameters(recurse=False))["weight"].shape)
+
+
+def tiles(shape: tuple[int, ...]) -> list[slice]:
+    """Slices of a weight's first axis. Multiples of 32 are whole words at any packed width."""
+    if len(shape) < 2:
+        return [ALL]
+    step = max(32, _TILE // math.prod(shape[1:]) // 32 * 32)
+    return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+
+
+class LazyModel:
+    """`model`, computing in `dtype` on `device`, with weights from `weights`.
+
+    Parameters are cast; buffers keep their precision, as they do when transformers loads a model.
+    A module whose weights are not to be had gets zeros, and its name goes into `unknown`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Weights,
+        dtype: torch.dtype,
+        device: torch.device,
+        wide: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        self.model, self.weights, self.dtype, self.device = model, weights, dtype, device
+        self._wide = wide
+        self.unknown: set[str] = set()
+        for prefix, module in model.named_modules():
+            self._prepare(prefix, module)
+
+    def _prepare(self, prefix: str, module: nn.Module) -> None:
+        def full(name: str) -> str:
+            return f"{prefix}.{name}".lstrip(".")
+
+        placeholders = {
+            name: None if p is None else self._cast(full(name), torch.zeros(())).expand(p.shape)
+            for name, p in module._parameters.items()
+        }
+
+        def fetch(name: str) -> Any:
+            if not self.weights.has(full(name)):
+                return placeholders[name]
+            return self._cast(full(name), self.weights.read(full(name)))
+
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                stored = name not in module._non_persistent_buffers_set
+                if stored and self.weights.has(full(name)):
+                    buffer = self.weights.read(full(name)).to(buffer.dtype)
+                module._buffers[name] = buffer.to(self.device)
+        if any(p is not None and not self.weights.has(full(n)) for n, p in module._parameters.items()):
+            self.unknown.add(prefix)
+        module._parameters = OnDemand(placeholders, fetch)
+        if prefix not in self.unknown and is_linear(module):
+            module.forward = lambda x: self.linear(prefix, x)
+        elif prefix not in self.unknown and is_lookup(module):
+            module.forward = lambda ids: self._lookup(full("weight"), ids)
+
+    def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor.to(self.device)
+        wide = self._wide(name) and self.dtype != torch.float64
+        return tensor.to(self.device).to(torch.float32 if wide else self.dtype)
+
+    def linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        """A linear layer, a tile of its weight at a time. `[..., in]` to `[..., out]`."""
+        module, key = self.model.get_submodule(name), f"{name}.weight"
+        bias: Any = module.bias
+        if not isinstance(module, nn.Linear):  # GPT-2's Conv1D keeps its weight transposed
+            weight = self._cast(key, self.weights.read(key)).t()
+            # 16-bit matmul on a CPU is many times faster this way round.
+            weight = weight.contiguous() if weight.element_size() == 2 else weight
+            return nn.functional.linear(x.to(weight.dtype), weight, bias)
+        parts = []
+        for rows in tiles(weight_shape(module)):
+            weight = self._cast(key, self.weights.read(key, rows))
+            x = x.to(weight.dtype)
+            parts.append(nn.functional.linear(x, weight, None if bias is None else bias[rows]))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def _lookup(self, name: str, ids: torch.Tensor) -> torch.Tensor:
+        table = self.weights.read(name)
+        return self._cast(name, nn.functional.embedding(ids.to(table.device), table))

@@ -1,0 +1,87 @@
+"""Build a transformers model without its weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.errors import UsageError
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Our own loads should not fill the user's notebook with advice about them."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.ERROR)
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+
+
+def load_config(folder: Any) -> Any:
+    from transformers import AutoConfig
+
+    with quiet_transformers():
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def auto_class(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    seq2seq = getattr(config, "is_encoder_decoder", False)
+    return AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+
+
+def keep_first_layers(config: Any, layers: int | None) -> None:
+    """Cut a config down to its first blocks, in every stack."""
+    if layers is None:
+        return
+    text = getattr(config, "text_config", None) or config
+    total = text.num_hidden_layers
+    if layers > total:
+        raise UsageError(f"layers={layers}, but the model has {total}. Ask for {total} or fewer.")
+    for name, value in list(vars(text).items()):
+        if "layer" in name and isinstance(value, list) and len(value) == total:
+            setattr(text, name, value[:layers])
+    for name in ("num_hidden_layers", "num_decoder_layers", "decoder_layers"):
+        if getattr(text, name, None):
+            setattr(text, name, min(layers, getattr(text, name)))
+
+
+def empty_model(config: Any, attention: str = "eager", model_class: Any = None) -> nn.Module:
+    """A dense float32 model with real buffers and parameters on the meta device."""
+    from accelerate import init_empty_weights
+
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    config._experts_implementation = "eager"  # the only one that takes every dtype and device
+    options = {"attn_implementation": attention, "dtype": torch.float32}
+    with quiet_transformers(), torch.random.fork_rng([]), init_empty_weights(False):
+        if model_class is None:
+            model = auto_class(config).from_config(config, trust_remote_code=False, **options)
+        else:
+            model = model_class._from_config(config, **options)
+    return model.eval()  # type: ignore[no-any-return]
+
+
+def empty_copy(model: nn.Module) -> nn.Module:
+    """The same for a plain torch module: its classes, less weights, hooks and patched methods."""
+    memo: dict[int, Any] = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
+    for module in model.modules():
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+            memo[id(hooks)] = type(hooks)()
+    twin = copy.deepcopy(model, memo)
+    for module in twin.modules():
+        vars(module).pop("forward", None)
+    return twin.eval()

@@ -1,0 +1,114 @@
+"""Sources of weights, under the names that the transformers model gives them."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from workbench.checkpoint.files import TensorFiles
+from workbench.checkpoint.skeleton import auto_class, quiet_transformers
+
+ALL = slice(None)
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Weights(Protocol):
+    def has(self, name: str) -> bool: ...
+
+    def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
+        """Rows of a weight, in the dtype that it is kept in. Never write to the result."""
+        ...
+
+
+def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """What a checkpoint of this model would hold: its parameters and persistent buffers."""
+    return {
+        f"{prefix}.{name}".lstrip("."): tensor
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+class LiveWeights:
+    def __init__(self, model: nn.Module, without: frozenset[str] = frozenset()) -> None:
+        packed = tuple(f"{n}." for n, m in model.named_modules() if hasattr(m, "qweight"))
+        self._tensors = {
+            name: tensor
+            for name, tensor in stored_tensors(model).items()
+            if not (tensor.is_meta or name in without or name.startswith(packed))
+        }
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
+        tensor = self._tensors[name].detach()
+        return tensor if rows == ALL else tensor[rows]
+
+
+def _conversions(skeleton: nn.Module) -> tuple[list[Any], list[str]]:
+    """transformers' own rules for this model: renamings, and the weights that it assembles."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(skeleton)  # type: ignore[arg-type]
+    assembled = [p for r in rules if getattr(r, "operations", None) for p in r.target_patterns]
+    return [rule for rule in rules if not getattr(rule, "operations", None)], assembled
+
+
+class CheckpointWeights:
+    """Reads straight from the files. Weights that transformers assembles on loading, such as
+    stacked experts, come from a copy that it loads on the CPU.
+    """
+
+    def __init__(self, folder: Path, skeleton: nn.Module) -> None:
+        self.folder, self.files = folder, TensorFiles(folder)
+        self._config = skeleton.config
+        self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
+        renamings, self._assembled = _conversions(skeleton)
+        prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
+        self.keys: dict[str, str] = {}  # from the model's name to the file's
+        for key in self.files.entries:
+            name = key
+            for rule in renamings:
+                name = rule.rename_source_key(name)[0]
+            for spelling in (prefix + name, name.removeprefix(prefix), key):
+                self.keys.setdefault(spelling, key)
+            self.keys[name] = key
+        ties = getattr(skeleton, "all_tied_weights_keys", None) or {}
+        for one, other in [*[pair[::-1] for pair in ties.items()], *ties.items()]:
+            if other in self.keys:
+                self.keys.setdefault(one, self.keys[other])
+
+    def is_assembled(self, name: str) -> bool:
+        return not self.files.entries or any(re.search(p, name) for p in self._assembled)
+
+    @cached_property
+    def _loaded(self) -> LiveWeights:
+        stored = {_FLOATS.get(entry.dtype) for entry in self.files.entries.values()} - {None}
+        with quiet_transformers(), torch.random.fork_rng([]):
+            model, report = auto_class(self._config).from_pretrained(
+                self.folder,
+                config=type(self._config).from_dict(self._config.to_dict()),  # type: ignore[union-attr, operator]
+                dtype=stored.pop() if len(stored) == 1 else torch.float32,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        return LiveWeights(model, frozenset(report["missing_keys"]))
+
+    def has(self, name: str) -> bool:
+        if self.is_assembled(name):
+            return self._loaded.has(name)
+        return name in self.keys and (
+            self.files.entries[self.keys[name]].shape == self.shapes.get(name)
+        )
+
+    def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
+        if self.is_assembled(name):
+            return self._loaded.read(name, rows)
+        return self.files.read(self.keys[name], None if rows == ALL else rows)

@@ -1,0 +1,192 @@
+"""The command line. It imports torch only once a command runs, so that --help is instant."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import workbench as wb
+from workbench.base.errors import UsageError, suggest
+from workbench.base.files import writable
+from workbench.base.privacy import Scrubber
+from workbench.base.text import count, printable
+
+if TYPE_CHECKING:
+    from workbench.result import Result
+
+_DEFAULT_BUDGET = 4
+_EPILOG = """\
+A SIDE is pairs such as dtype=fp16,attention=eager, or a trace file.
+Exit status: 0 agree; 1 any other verdict; 2 a wrong call; 3 a crash of the workbench."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(**options, allow_abbrev=False, epilog=_EPILOG, formatter_class=formatter)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        known, extra = super().parse_known_args(args, namespace)
+        if extra and extra[0].startswith("-"):
+            flag = extra[0].partition("=")[0]
+            raise UsageError(f"Unknown option {flag}. {suggest(flag, self._option_string_actions)}")
+        return known, extra
+
+
+def _json_prompt(text: str) -> list[Any]:
+    try:
+        return [json.loads(text)]
+    except ValueError:
+        raise argparse.ArgumentTypeError("it is not JSON") from None
+
+
+def _prompt_file(path: str) -> list[Any]:
+    try:
+        return wb.read_prompts(path)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def _run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    prompts: Any = {"dest": "prompts", "action": "extend"}
+    add("--prompt", type=lambda text: [text], metavar="TEXT", help="may be repeated", **prompts)
+    add("--prompt-json", type=_json_prompt, metavar="JSON", help="chat messages or ids", **prompts)
+    add("--prompts", type=_prompt_file, metavar="FILE", help="text, JSON or JSON Lines", **prompts)
+    add("--new-tokens", type=int, default=8, metavar="N", help="tokens to generate (8)")
+    add("--tokenizer", metavar="NAME", help="use this tokenizer, not the model's")
+    add("--repeats", type=int, default=1, metavar="N", help="run each side N times, to find noise")
+
+
+def _verdict_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--html", metavar="FILE", help="write the report")
+    add("--json", metavar="FILE", help="write the verdict and the table")
+    add("--markdown", metavar="FILE", help="write the text for a ticket")
+    add(
+        "--budget",
+        type=int,
+        default=_DEFAULT_BUDGET,
+        metavar="N",
+        help=f"model loads for the search for a cure ({_DEFAULT_BUDGET}); 0 skips it",
+    )
+    add("--no-replay", dest="replay", action="store_false", help="judge from the traces alone")
+    add("--replay-device", metavar="DEVICE", help="where the replay runs (cpu)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="workbench", description="Find where and why two runs of a model part.")
+    parser.add_argument("--version", action="version", version=wb.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str, *groups: Any) -> Any:
+        sub = commands.add_parser(name, help=text, description=text)
+        sub.set_defaults(run=run)
+        for group in groups:
+            group(sub)
+        return sub.add_argument
+
+    add = command("compare", _compare, "compare B with A", _run_options, _verdict_options)
+    add("--a", required=True, metavar="SIDE", help="the reference")
+    add("--b", required=True, metavar="SIDE", help="the side under test")
+    add = command("audit", _audit, "compare a side with its checkpoint in float32", _run_options, _verdict_options)
+    add("--config", required=True, metavar="SIDE")
+    add = command("capture", _capture, "record one side as a trace", _run_options)
+    add("--config", required=True, metavar="SIDE")
+    add("--follow", metavar="TRACE", help="take this trace's prompts, and feed its tokens")
+    add("--out", required=True, metavar="PATH")
+    return parser
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def _run_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("model", "prompts", "new_tokens", "tokenizer", "repeats")
+    return {name: getattr(args, name) for name in names}
+
+
+def _verdict_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    if args.budget < 0:
+        raise UsageError(f"--budget is {args.budget}. Give a whole number from 0 up.")
+    for path in filter(None, (args.html, args.json, args.markdown)):
+        writable(path)
+    return {**_run_arguments(args), "replay": args.replay, "replay_device": args.replay_device}
+
+
+def _write(result: Result, args: argparse.Namespace) -> None:
+    if args.json:
+        result.to_json(args.json)
+    if args.markdown:
+        result.to_markdown(args.markdown)
+    if args.html:
+        result.to_html(args.html)
+
+
+def _conclude(result: Result, args: argparse.Namespace) -> int:
+    """The verdict is shown and saved first, so that stopping the search for a cure loses nothing."""
+    _say(repr(result))
+    _write(result, args)
+    if result.cure_loads:
+        needs = f"\nA search for a cure needs up to {count(result.cure_loads, 'model load')}"
+        _say(f"{needs}; --budget is {args.budget}.")
+        if args.budget:
+            _say(str(result.find_cure(args.budget)))
+            _write(result, args)
+    for path in filter(None, (args.html, args.json, args.markdown)):
+        print(f"Wrote {printable(path)}", file=sys.stderr)
+    return int(result.verdict.status != "agree")
+
+
+def _compare(args: argparse.Namespace) -> int:
+    options = _verdict_arguments(args)
+    return _conclude(wb.compare(args.a, args.b, **options), args)
+
+
+def _audit(args: argparse.Namespace) -> int:
+    options = _verdict_arguments(args)
+    return _conclude(wb.audit(args.config, **options), args)
+
+
+def _capture(args: argparse.Namespace) -> int:
+    from workbench.views.plain import capture_text
+
+    trace = wb.capture(args.config, **_run_arguments(args), follow=args.follow, out=args.out)
+    _say(capture_text(trace))
+    return int(trace.failed)
+
+
+def _terminated(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)  # unwinds, so that workers and temporary files go too
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    previous = signal.signal(signal.SIGTERM, _terminated)
+    try:
+        args = _parser().parse_args(argv)
+        return int(args.run(args))
+    except UsageError as error:
+        print(f"workbench: {printable(Scrubber().secrets(str(error)))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("workbench: interrupted.", file=sys.stderr)
+        return 130
+    except Exception:
+        print(printable(traceback.format_exc()), file=sys.stderr)
+        print("workbench: this is a bug in the workbench. Please report it.", file=sys.stderr)
+        return 3
+    finally:
+        signal.signal(signal.SIGTERM, previous)

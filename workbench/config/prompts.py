@@ -1,0 +1,136 @@
+"""Prompts: text, chat messages or token ids, given directly or read from a file."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Union
+
+from workbench.base.errors import UsageError
+from workbench.base.files import PathLike
+
+Prompt = Union[str, list[int], list[dict[str, Any]]]
+
+DEFAULT_PROMPT = (
+    "The lighthouse keeper climbed the stairs every evening, trimmed the wick, and wrote the "
+    "weather in his log. On the night of the great storm he saw a"
+)
+_FIELDS = ("prompt", "messages", "input_ids", "prompt_token_ids", "text")
+_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def check_prompts(prompts: Any) -> list[Prompt]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if not isinstance(prompts, (list, tuple)):
+        raise UsageError('prompts must be a list. For one prompt, write prompts=["..."].')
+    if not prompts:
+        raise UsageError("There are no prompts. Give at least one.")
+    return [_checked(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
+
+
+def _checked(prompt: Any, where: str) -> Prompt:
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, (str, list, tuple)) and not (
+        prompt.strip() if isinstance(prompt, str) else prompt
+    ):
+        raise UsageError(f"{where} is empty. Give it some text or token ids.")
+    if isinstance(prompt, str):
+        if re.search("[\ud800-\udfff]", prompt):
+            raise UsageError(f"{where} is not valid Unicode. Save or type it as UTF-8.")
+        return prompt
+    if isinstance(prompt, (list, tuple)):
+        if all(type(token) is int and token >= 0 for token in prompt):
+            return list(prompt)
+        if all(isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt):
+            if not any(str(message["content"] or "").strip() for message in prompt):
+                raise UsageError(f"{where} is empty. Give a message some content.")
+            return [dict(message) for message in prompt]
+    raise UsageError(
+        f"{where} is not text, a list of token ids from 0 up, or a list of chat messages with "
+        "'role' and 'content'. Give a list of prompts, each in one of those forms."
+    )
+
+
+def read_prompts(path: PathLike) -> list[Prompt]:
+    """Read a text file (a prompt to a line), a JSON list, or JSON Lines."""
+    file = Path(path).expanduser()
+    try:
+        text = _decode(file.read_bytes(), file)
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+    lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+    if not lines:
+        raise UsageError(f"{file} holds no prompts. Put one on each line.")
+    suffix = file.suffix.lower()
+    declared = suffix in (".json", ".jsonl", ".ndjson")
+    if declared or (suffix != ".txt" and text.lstrip()[0] in "[{"):
+        try:
+            items = _json_items(text, lines, per_line=suffix in (".jsonl", ".ndjson"))
+        except UsageError as error:
+            if declared:
+                raise UsageError(f"{file}, {error}") from None
+        else:
+            if not items:
+                raise UsageError(f"{file} holds no prompts. Add at least one.")
+            return [_checked(_unwrapped(v), f"{file}: prompt {n}") for n, v in enumerate(items)]
+    return [line for _, line in lines]
+
+
+def _decode(raw: bytes, file: Path) -> str:
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in raw:  # UTF-16 without a mark: ASCII has a zero byte
+        encoding = "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UsageError(f"{file} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    return re.sub("(?m)^\ufeff+", "", text)  # joined files carry a mark on each part
+
+
+def _json_items(text: str, lines: list[tuple[int, str]], per_line: bool) -> list[Any]:
+    problem = None
+    if not per_line:
+        try:
+            whole = json.loads(text)
+        except json.JSONDecodeError as error:
+            problem = error if error.msg != "Extra data" else None
+        except RecursionError:
+            raise UsageError("line 1 is nested too deeply. Give a list of prompts.") from None
+        else:
+            return _document_items(whole)
+    if problem is not None:
+        raise UsageError(f"line {problem.lineno} is not JSON ({problem.msg}). Mend that line.")
+    items = []
+    for number, line in lines:
+        try:
+            items.append(json.loads(line))
+        except (json.JSONDecodeError, RecursionError):
+            raise UsageError(f"line {number} is not one JSON value. Mend that line.") from None
+    return items
+
+
+def _document_items(whole: Any) -> list[Any]:
+    if isinstance(whole, dict) and "prompts" in whole:
+        whole = whole["prompts"]
+    if not isinstance(whole, list):
+        return [whole]
+    single = all(type(v) is int or (isinstance(v, dict) and "role" in v) for v in whole)
+    return [whole] if whole and single else whole
+
+
+def _unwrapped(item: Any) -> Any:
+    if isinstance(item, dict):
+        return next((item[name] for name in _FIELDS if name in item), item)
+    return item

@@ -1,0 +1,203 @@
+"""`Config`: one way of running a model. Values are normalised once, when it is built."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.base.errors import UsageError, suggest
+from workbench.config.pairs import join_pairs, split_pairs
+
+
+def _spellings(**names: str) -> dict[str, str]:
+    return {word: name for name, words in names.items() for word in [*words.split(), name]}
+
+
+_ENGINES = _spellings(transformers="hf", gptqmodel="", vllm="")
+_DTYPES = _spellings(float16="fp16 half f16", bfloat16="bf16", float32="fp32 float f32", auto="")
+_KERNELS = _spellings(
+    marlin="gptq_marlin",
+    exllama="exllama_v2 exllamav2 gptq_exllama gptq_exllama_v2",
+)
+_SWITCH = _spellings(on="true yes 1", off="false no 0")
+ATTENTION = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{n}" for n in (2, 3, 4)))
+_DEVICES = ("auto", "cpu", "cuda", "balanced", "sequential", "lazy")
+_NAME = re.compile(r"[A-Za-z_][\w.-]*")
+_PREFIXES = {"env.": "env", "arg.": "args"}
+
+
+def _choice(key: str, value: object, words: Mapping[str, str]) -> str:
+    word = str(value).lower().removeprefix("torch.")
+    if word not in words:
+        raise UsageError(f"Unknown {key} {str(value)!r}. {suggest(word, words)}")
+    return words[word]
+
+
+def _count(key: str, value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", str(value)) or int(str(value)) < 1:
+        raise UsageError(f"{key}={value} is not a whole number from 1 up. Write, say, {key}=2.")
+    return int(str(value))
+
+
+def _text(key: str, value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if not text.strip() or "\0" in text:
+        raise UsageError(f"{key}= has no usable value. Give one, or leave the pair out.")
+    return text
+
+
+def _word(key: str, value: object) -> str:
+    word = _text(key, value).lower()
+    if not re.fullmatch(r"[\w./|@:-]+", word):
+        raise UsageError(f"{key}={value} is not a name. Separate pairs with commas: a=1,b=2.")
+    return word
+
+
+def _device(key: str, value: object) -> str:
+    word = _word(key, value)
+    if word not in _DEVICES and not re.fullmatch(r"cuda:[0-9]+", word):
+        raise UsageError(f"Unknown device {word!r}. {suggest(word, (*_DEVICES, 'cuda:0'))}")
+    return word
+
+
+def _modules(key: str, value: Any) -> tuple[str, ...]:
+    names = value.split("+") if isinstance(value, str) else value
+    return tuple(_text(key, name).strip() for name in names)
+
+
+_READERS: dict[str, Callable[[str, Any], object]] = {
+    "model": _text,
+    "engine": lambda key, value: _choice(key, value, _ENGINES),
+    "dtype": lambda key, value: _choice(key, value, _DTYPES),
+    "tp": _count,
+    "kernel": lambda key, value: _KERNELS.get(_word(key, value), _word(key, value)),
+    "attention": _word,
+    "kv_cache_dtype": _text,
+    "device": _device,
+    "python": _text,
+    "layers": _count,
+    "batch": _count,
+    "cache": lambda key, value: _choice(key, value, _SWITCH) == "on",
+    "keep_fp32": _modules,
+}
+
+
+def _strings(prefix: str, items: Mapping[str, object]) -> dict[str, str]:
+    texts = {k: v if isinstance(v, str) else json.dumps(v, default=str) for k, v in items.items()}
+    for name, text in texts.items():
+        if not _NAME.fullmatch(name) or "\0" in text:
+            raise UsageError(f"Cannot use {prefix + name!r}. Write {prefix}NAME=VALUE.")
+    return texts
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way of running a model. docs/usage.md lists the keys; `str(config)` parses back."""
+
+    model: str | None = None
+    engine: str = "transformers"
+    dtype: str = "auto"
+    tp: int = 1
+    kernel: str | None = None
+    attention: str | None = None
+    kv_cache_dtype: str | None = None
+    device: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    args: Mapping[str, str] = field(default_factory=dict)
+    python: str | None = None
+    layers: int | None = None
+    batch: int | None = None
+    cache: bool = True
+    keep_fp32: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for key, read in _READERS.items():
+            value = getattr(self, key)
+            default = self.__dataclass_fields__[key].default
+            object.__setattr__(self, key, default if value is None else read(key, value))
+        for prefix, name in _PREFIXES.items():
+            object.__setattr__(self, name, _strings(prefix, getattr(self, name) or {}))
+        # An engine may register more backends, so only a near miss counts as a slip here.
+        if self.engine != "vllm" and self.attention and self.attention.isidentifier():
+            close = difflib.get_close_matches(self.attention, ATTENTION, cutoff=0.75)
+            if close and self.attention not in ATTENTION:
+                hint = suggest(self.attention, ATTENTION)
+                raise UsageError(f"Unknown attention {self.attention!r}. {hint}")
+
+    @classmethod
+    def parse(cls, text: str) -> Config:
+        """Read pairs such as `dtype=fp16,attention=eager`."""
+        if not isinstance(text, str) or not text.strip():
+            raise UsageError("The configuration is empty. Write pairs such as dtype=fp16.")
+        text = text.lstrip("\ufeff").strip()
+        if re.match(r"--\w|.*\s--\w|vllm\s|.*LLM\(", text) and not _starts_with_key(text):
+            raise UsageError(
+                "This looks like a pasted command, which this version cannot read. "
+                "Write pairs such as dtype=fp16,attention=eager."
+            )
+        if "=" not in text:
+            hint = f"Did you mean 'dtype={text}'?" if text.lower() in _DTYPES else _hint(text)
+            raise UsageError(f"{text[:80]!r} is neither a trace file nor key=value pairs. {hint}")
+        return cls.from_pairs(split_pairs(text))
+
+    @classmethod
+    def from_pairs(cls, pairs: list[tuple[str, str]]) -> Config:
+        values: dict[str, Any] = {name: {} for name in _PREFIXES.values()}
+        for typed, value in pairs:
+            if typed[:4] in _PREFIXES:
+                holder, key = values[_PREFIXES[typed[:4]]], typed[4:]
+            else:
+                holder, key = values, typed.lower().replace("-", "_")
+                if key not in _READERS:
+                    raise UsageError(f"Unknown key {typed!r}. {_hint(key)}")
+            if holder.setdefault(key, value) != value:
+                raise UsageError(f"{typed} is given twice, with different values. Keep one.")
+        return cls(**values)
+
+    def pairs(self) -> dict[str, str]:
+        """The settings that are not at their defaults, as they would be typed."""
+        pairs = {}
+        for key in _READERS:
+            value = getattr(self, key)
+            if value != self.__dataclass_fields__[key].default:
+                spelled = "+".join(value) if isinstance(value, tuple) else str(value)
+                pairs[key] = "off" if value is False else spelled
+        for prefix, name in _PREFIXES.items():
+            pairs.update({prefix + k: v for k, v in sorted(getattr(self, name).items())})
+        return pairs
+
+    def engine_arguments(self) -> dict[str, Any]:
+        """The `arg.` values, with numbers, booleans and JSON decoded."""
+        return {name: _decoded(text) for name, text in self.args.items()}
+
+    def replace(self, **changes: Any) -> Config:
+        return dataclasses.replace(self, **changes)
+
+    def __str__(self) -> str:
+        return join_pairs(self.pairs()) or "dtype=auto"
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+def _starts_with_key(text: str) -> bool:
+    key = text.partition("=")[0].strip()
+    return key in _READERS or key[:4] in _PREFIXES
+
+
+def _hint(key: str) -> str:
+    known = {"tensor_parallel_size": "tp", "attn_implementation": "attention", "backend": "kernel"}
+    return suggest(known.get(key, key), [*_READERS, "env.NAME", "arg.NAME"])
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text

@@ -1,0 +1,50 @@
+"""How far healthy rounding takes this model from the truth: measured, by running a sound one."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from workbench.analysis.divergence import relative_error
+from workbench.checkpoint.lazy import LazyModel
+from workbench.diagnosis.replay import Replay
+from workbench.engines.generation import Batch, Generator
+from workbench.recording.modules import hookable
+from workbench.recording.slots import map_tensors
+from workbench.trace.schema import PRIMARY, ROOT
+
+BAND_TOKENS = 64
+
+
+def _outputs(lazy: LazyModel, names: list[str], ids: tuple[int, ...]) -> dict[str, torch.Tensor]:
+    outputs: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, slot: str, tensor: torch.Tensor) -> torch.Tensor:
+        if slot == PRIMARY:
+            outputs[name] = tensor.cpu().flatten(0, -2).clone()
+        return tensor
+
+    def hook(name: str, module: Any, args: Any, output: Any) -> None:
+        map_tensors(output, partial(keep, name))
+
+    modules = hookable(lazy.model)
+    handles = [modules[n].register_forward_hook(partial(hook, n)) for n in names if n in modules]
+    try:
+        Generator(lazy.model).uncached(Batch(0, [0], [ids]), 1, [[0]])
+    finally:
+        for handle in handles:
+            handle.remove()
+    return outputs
+
+
+def healthy_band(replay: Replay) -> dict[str, float]:
+    """The worst token's error at each block and at the logits, on the start of the first prompt."""
+    trace = replay.trace
+    blocks = [n for n, m in trace.modules.items() if n in (ROOT, f"{m.stack}.{m.layer}")]
+    ids = trace.manifest.sequences[0].prompt_ids[:BAND_TOKENS]
+    truth = _outputs(replay.model(replay.precise), blocks, ids)
+    sound = _outputs(replay.reference.model(replay.side, replay.dtype, "sdpa", as_loaded=True), blocks, ids)
+    errors = {name: relative_error(sound[name], truth[name]).max() for name in sound}
+    return {name: float(error) for name, error in errors.items() if error.isfinite()}

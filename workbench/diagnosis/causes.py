@@ -1,0 +1,107 @@
+"""From a replay's faulty modules to findings, each with its kind and a tested explanation."""
+
+from __future__ import annotations
+
+import torch
+
+from workbench.analysis import tolerances as t
+from workbench.analysis.align import as_rows
+from workbench.analysis.findings import Finding, at_module, at_row
+from workbench.base.text import number, percent
+from workbench.diagnosis.cases import build_case, computed_rows
+from workbench.diagnosis.explain import Case, Explanation, explain, summing_noise
+from workbench.diagnosis.pinning import Pair
+from workbench.diagnosis.replay import Judgement, Replay
+from workbench.trace.spool import dtype_name
+
+_MOST_EXPLAINED = 8  # faults of one side; each later one is reported without an explanation
+_REPRODUCED = 0.5  # of the error is left, at most, when a rerun in fewer bits matches
+
+
+def replay_findings(replay: Replay) -> list[Finding]:
+    faulty = [judgement for judgement in replay.judgements.values() if judgement.faulty]
+    faulty.sort(key=lambda judgement: judgement.first_fault()[0].record.order)
+    findings = [_finding(replay, judgement) for judgement in faulty]
+    for group in replay.groups([judgement.module for judgement in faulty[:_MOST_EXPLAINED]]):
+        calls = replay.expected(group)
+        for index, judgement in enumerate(faulty):
+            if judgement.module in group:
+                found = _explanation(replay, judgement, calls, thorough=index == 0)
+                if found is not None:
+                    findings[index] = findings[index].replace(kind=found.kind, why=found.sentence)
+    return findings + _underflows(replay)
+
+
+def _finding(replay: Replay, judgement: Judgement) -> Finding:
+    first, row = judgement.first_fault()
+    record = first.record
+    sizes = f"{percent(judgement.error)} off, where rounding allows {percent(judgement.allowed)}"
+    if not record.is_float:
+        what = "gives wrong indices" if record.io == "out" else f"passes wrong indices to {record.module}"
+    elif record.io == "in":
+        what = f"hands {record.module.rpartition('.')[2]} a value that is {sizes}"
+    else:
+        what = f"turns its own input into an output that is {sizes}"
+    finding = at_row(replay.trace, replay.side, record, row, "arithmetic", what)
+    return finding.replace(error=judgement.error)
+
+
+def _explanation(
+    replay: Replay, judgement: Judgement, calls: list[list[Pair]], thorough: bool
+) -> Explanation | None:
+    record = judgement.first_fault()[0].record
+    if not record.is_float:
+        pair = next((p for call in calls for p in call if p.record.key == record.key), None)
+        return _integer_offset(replay, pair) if pair else None
+    case = build_case(replay, judgement, calls)
+    if not bool(case.actual.isfinite().all() and case.expected.isfinite().all()):
+        return None
+    found = explain(case)
+    if found is None and thorough:
+        found = _fewer_bits(replay, judgement, case)
+    return found or summing_noise(case)
+
+
+def _integer_offset(replay: Replay, pair: Pair) -> Explanation | None:
+    gap = as_rows(pair.recorded.long() - pair.computed.long(), pair.record)
+    offsets = gap[replay.measure.counted(pair.record)].unique()
+    if len(offsets) != 1:
+        return None
+    name = "positions" if "position" in pair.record.slot else "indices"
+    return Explanation("arithmetic", f"The {name} are offset by {int(offsets[0]):+d}")
+
+
+def _fewer_bits(replay: Replay, judgement: Judgement, case: Case) -> Explanation | None:
+    """Run the sound module in a coarser dtype, or with its tables rounded, and see if it matches."""
+    for dtype in (torch.bfloat16, torch.float16):
+        variants = []
+        if judgement.module in replay.with_tables:
+            lazy = replay.reference.model(replay.side, replay.dtype, replay.attention)
+            buffers = lazy.model.get_submodule(judgement.module)._buffers
+            for name, table in buffers.items():
+                if table is not None and table.is_floating_point():
+                    buffers[name] = table.to(dtype).to(table.dtype)
+            variants.append((lazy, f"Rounding its table to {dtype_name(dtype)} reproduces it"))
+        if t.unit_roundoff(dtype_name(dtype)) > replay.measure.u:
+            lazy = replay.model(dtype, replay.attention)
+            variants.append((lazy, f"Computing it in {dtype_name(dtype)} reproduces it"))
+        for lazy, sentence in variants:
+            rows = computed_rows(replay, judgement, replay.expected([judgement.module], lazy))
+            if case.left_over(rows) <= _REPRODUCED:
+                return Explanation("precision", sentence)
+    return None
+
+
+def _underflows(replay: Replay) -> list[Finding]:
+    """Modules that are right for their dtype, only because it cannot hold their small results."""
+    findings = []
+    for name, judgement in replay.judgements.items():
+        added = judgement.added()
+        forgiven = added.error <= judgement.floor * t.MARGIN < added.typical
+        if forgiven and added.typical > t.UNDERFLOW_LOSS:
+            what = f"loses {percent(added.typical)} of the typical token's output"
+            smallest = number(replay.measure.tiny)
+            why = f"Its values lie far below {smallest}, where {dtype_name(replay.dtype)} runs out"
+            finding = at_module(replay.trace, replay.side, name, "underflow", what, why)
+            findings.append(finding.replace(error=added.typical))
+    return findings

@@ -1,0 +1,1 @@
+"""One module per engine, and the stepping that they share."""

@@ -1,0 +1,151 @@
+"""Drive a torch model through the steps of a trace. Capture and replay share this path."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.errors import UsageError, suggest
+from workbench.trace.schema import Rows, Step
+
+KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def prefill_rows(prompts: Sequence[int], ids: Sequence[Sequence[int]], pad: int, left: bool) -> Rows:
+    width = max(len(tokens) for tokens in ids)
+    cells = []
+    for prompt, tokens in zip(prompts, ids):
+        real = [(prompt, position, token, False) for position, token in enumerate(tokens)]
+        filler = [(prompt, 0, pad, True)] * (width - len(tokens))
+        cells += filler + real if left else real + filler
+    prompt_of, position, token, padding = zip(*cells)
+    return Rows((len(ids), width), prompt_of, position, token, padding, ("prefill",) * len(cells))
+
+
+def decode_rows(previous: Rows, tokens: Sequence[int]) -> Rows:
+    batch, width = previous.shape
+    last = slice(width - 1, None, width)
+    positions = tuple(position + 1 for position in previous.position[last])
+    return Rows(
+        (batch, 1),
+        previous.prompt[last],
+        positions,
+        tuple(tokens),
+        (False,) * batch,
+        ("decode",) * batch,
+    )
+
+
+def kv_storage_dtype(name: str | None) -> torch.dtype | None:
+    if name is None or name.lower() == "auto":
+        return None
+    if name.lower() not in KV_DTYPES:
+        raise UsageError(f"Unknown kv_cache_dtype {name!r}. {suggest(name, ['auto', *KV_DTYPES])}")
+    return getattr(torch, KV_DTYPES[name.lower()])  # type: ignore[no-any-return]
+
+
+def _rounding_cache(config: Any, dtype: torch.dtype) -> Any:
+    """A cache that stores what an unscaled, saturating fp8 cache would."""
+    from transformers import DynamicCache
+
+    if getattr(config, "is_encoder_decoder", False):
+        raise NotImplementedError("An fp8 KV cache is available for decoder-only models.")
+    limit = torch.finfo(dtype).max
+
+    class RoundingCache(DynamicCache):
+        def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+            keys, values = (t.clamp(-limit, limit).to(dtype).to(t.dtype) for t in (keys, values))
+            return super().update(keys, values, *args, **kwargs)
+
+    return RoundingCache(config=config)
+
+
+def takes_cache(model: nn.Module) -> bool:
+    """Whether this is a transformers-style model, as opposed to a plain ids-to-logits module."""
+    parameters = inspect.signature(type(model).forward).parameters
+    return hasattr(model, "config") and "input_ids" in parameters and (
+        any(name in parameters for name in _CACHE_NAMES) or "kwargs" in parameters
+    )
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """Where token ids go. A model spread over several GPUs moves values on by itself."""
+    tensors = [*model.parameters(), *model.buffers()]
+    return next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
+
+
+class Stepper:
+    """Runs steps in order. A step of a new batch starts a new cache."""
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, kv_dtype: torch.dtype | None = None
+    ) -> None:
+        self._model, self._device, self._kv_dtype = model, device, kv_dtype
+        self._parameters = inspect.signature(type(model).forward).parameters
+        self._plain = not takes_cache(model)
+        self._batch: int | None = None
+        self._carried: dict[str, Any] = {}
+        self._seen: torch.Tensor | None = None
+
+    def _grid(self, rows: Rows, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long).reshape(rows.shape).to(self._device)
+
+    def _mask(self, rows: Rows) -> torch.Tensor:
+        return self._grid(rows, [int(not padding) for padding in rows.padding])
+
+    def __call__(self, step: Step) -> torch.Tensor:
+        """Logits, `[batch, tokens, vocabulary]`."""
+        rows = step.streams["decoder"]
+        with torch.no_grad():
+            if self._plain:
+                return _logits(self._model(self._grid(rows, rows.token)))
+            if step.batch != self._batch:
+                self._start(step)
+            output = self._model(**self._arguments(step), use_cache=True, return_dict=True)
+        self._carried.update({name: item for name, item in output.items() if name in _CACHE_NAMES})
+        if "encoder_last_hidden_state" in list(output):
+            self._carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+        if rows.phase[0] == "decode" and not any(n in self._carried for n in _CACHE_NAMES):
+            raise RuntimeError("The model returned no KV cache. Run it with cache=off.")
+        return _logits(output)
+
+    def _start(self, step: Step) -> None:
+        self._batch, self._carried, self._seen = step.batch, {}, None
+        if self._kv_dtype is not None:
+            name = next(name for name in _CACHE_NAMES if name in self._parameters)
+            self._carried[name] = _rounding_cache(self._model.config, self._kv_dtype)
+        if "encoder" in step.streams:
+            self._carried["attention_mask"] = self._mask(step.streams["encoder"])
+
+    def _arguments(self, step: Step) -> dict[str, Any]:
+        rows, encoder = step.streams["decoder"], step.streams.get("encoder")
+        ids = self._grid(rows, rows.token)
+        if "attention_mask" in self._carried:
+            source = {"input_ids": self._grid(encoder, encoder.token)} if encoder else {}
+            return {**source, "decoder_input_ids": ids, **self._carried}
+        mask = self._mask(rows)
+        self._seen = mask if self._seen is None else torch.cat([self._seen, mask], dim=1)
+        # A recurrent model's mask covers the new tokens only.
+        recurrent = "cache_params" in self._carried
+        arguments = {"input_ids": ids, "attention_mask": mask if recurrent else self._seen}
+        if "position_ids" in self._parameters:
+            arguments["position_ids"] = self._grid(rows, rows.position)
+        return {**arguments, **self._carried}
+
+
+def _logits(output: Any) -> torch.Tensor:
+    if isinstance(output, dict):
+        output = output.get("logits")
+    elif isinstance(output, (tuple, list)):
+        output = output[0]
+    if not isinstance(output, torch.Tensor) or output.ndim != 3:
+        raise UsageError(
+            "The model gives no logits of shape [batch, tokens, vocabulary]. "
+            "Pass one with its language-model head, such as AutoModelForCausalLM loads."
+        )
+    return output

@@ -1,0 +1,52 @@
+"""What a loaded model is asked to do. It crosses to the worker as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from workbench.trace.schema import Detail, Manifest
+from workbench.trace.spool import Spool
+
+Progress = Callable[[str, int, int], None]  # stage, done, total
+
+
+@dataclass(frozen=True)
+class Task:
+    prompts: list[Any]
+    new_tokens: int
+    follow: list[list[list[int]]] | None = None  # per prompt: its ids, and the continuation's
+    level: str = "full"
+    repeats: int = 1
+    keep_fp32: list[str] = field(default_factory=list)
+    replace: list[str] = field(default_factory=list)  # modules to swap for the reference's
+    reference: str | None = None  # the checkpoint that `replace` draws on
+    watch: list[str] = field(default_factory=list)  # modules whose operations to list
+
+    @classmethod
+    def following(cls, leader: Manifest, **options: Any) -> Task:
+        """Ask the same prompts as another run did, and feed the tokens that it was fed."""
+        sequences, new_tokens = leader.sequences, leader.detail.new_tokens
+        complete = all(len(s.fed_ids) == new_tokens for s in sequences)
+        follow = [[list(s.prompt_ids), list(s.fed_ids)] for s in sequences] if complete else None
+        return cls([s.prompt for s in sequences], new_tokens, follow, **options)
+
+    def detail(self) -> Detail:
+        changes = {"keep_fp32": self.keep_fp32, "replace": self.replace}
+        return Detail(
+            level=self.level,
+            new_tokens=self.new_tokens,
+            followed=self.follow is not None,
+            repeats=self.repeats,
+            interventions={kind: tuple(names) for kind, names in changes.items() if names},
+        )
+
+
+class Engine(Protocol):
+    """A model under one configuration. It loads at its first task and stays loaded."""
+
+    loaded: bool
+    where: tuple[str | None, int | None]  # the module and step that an exception came from
+
+    def run(self, task: Task, spool: Spool, progress: Progress) -> None: ...

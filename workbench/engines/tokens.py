@@ -1,0 +1,96 @@
+"""From prompts to token ids and back, with the checks that need a tokenizer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from collections.abc import Sequence as Ids
+from typing import Any
+
+from workbench.base.errors import UsageError, one_line
+from workbench.checkpoint.architecture import context_length, dimension
+from workbench.engines.task import Task
+from workbench.trace.schema import Sequence
+
+
+def load_tokenizer(name: str | None, **options: Any) -> Any:
+    """The tokenizer saved under `name`, or None: token ids need none."""
+    if not name:
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **options})
+    except Exception:
+        return None
+    # For a folder with no tokenizer files, transformers builds one with an empty vocabulary.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
+
+
+def tokenizer_digest(tokenizer: Any) -> str | None:
+    if not hasattr(tokenizer, "get_vocab"):
+        return None
+    facts = [sorted(tokenizer.get_vocab().items()), getattr(tokenizer, "chat_template", None)]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def _encode(prompt: Any, tokenizer: Any, index: int) -> list[int]:
+    if isinstance(prompt, list) and isinstance(prompt[0], int):
+        return prompt
+    if tokenizer is None:
+        raise UsageError(
+            f"Prompt {index} is text, and the model has no tokenizer. "
+            "Pass tokenizer=, or give the prompt as token ids."
+        )
+    if isinstance(prompt, str):
+        return list(tokenizer(prompt)["input_ids"])
+    try:
+        options = {"add_generation_prompt": True, "return_dict": True}
+        return list(tokenizer.apply_chat_template(prompt, **options)["input_ids"])
+    except Exception as error:
+        raise UsageError(
+            f"Prompt {index} is a chat, and the model's chat template cannot render it "
+            f"({one_line(error, 90)}). Give it as text."
+        ) from None
+
+
+def prepare(task: Task, tokenizer: Any, config: Mapping[str, Any]) -> list[Sequence]:
+    """Tokenise a task's prompts, and refuse those that the model cannot take."""
+    sequences = []
+    for index, prompt in enumerate(task.prompts):
+        if task.follow is None:
+            own = fed = _encode(prompt, tokenizer, index)
+            continuation = []
+        else:
+            fed, continuation = task.follow[index]
+            own = fed if tokenizer is None else _encode(prompt, tokenizer, index)
+        for ids in (own, fed):
+            _check(ids, index, task.new_tokens, config)
+        sequences.append(Sequence(prompt, tuple(own), tuple(fed), tuple(continuation)))
+    return sequences
+
+
+def _check(ids: list[int], index: int, new_tokens: int, config: Mapping[str, Any]) -> None:
+    context, vocabulary = context_length(config), dimension(config, "vocabulary")
+    if not ids:
+        raise UsageError(f"Prompt {index} is empty once tokenised. Give it some text.")
+    if vocabulary and max(ids) >= vocabulary:
+        raise UsageError(
+            f"Prompt {index} has token id {max(ids)}, past the vocabulary of {vocabulary}. "
+            "Use this model's tokenizer."
+        )
+    fed_later = 0 if config.get("is_encoder_decoder") else max(new_tokens - 1, 0)
+    if context and len(ids) + fed_later > context:
+        raise UsageError(
+            f"Prompt {index} has {len(ids)} tokens, which with {new_tokens} new ones is past the "
+            f"model's context of {context}. Shorten it, or ask for fewer new tokens."
+        )
+
+
+def decode(ids: Ids[int], tokenizer: Any) -> str | None:
+    """The text up to and including the first end-of-sequence token, special tokens shown."""
+    if tokenizer is None:
+        return None
+    end = getattr(tokenizer, "eos_token_id", None)
+    return str(tokenizer.decode(list(ids[: ids.index(end) + 1] if end in ids else ids)))

@@ -1,0 +1,230 @@
+"""Run a task on a torch model that is in this process, whichever engine loaded it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.checkpoint.locate import checkpoint_digest, folder_at_hand, hub_revision
+from workbench.checkpoint.sketch import sketch_model
+from workbench.config.settings import Config
+from workbench.engines import tokens
+from workbench.engines.environment import describe_environment
+from workbench.engines.generation import Batch, Generator
+from workbench.engines.interventions import find_modules, keep_in_fp32, replaced
+from workbench.engines.stepping import input_device, kv_storage_dtype, takes_cache
+from workbench.engines.task import Progress, Task
+from workbench.recording.modules import describe
+from workbench.recording.operations import OperationWatcher
+from workbench.recording.recorder import Recorder
+from workbench.trace.schema import ROOT, Model, Sequence, Step
+from workbench.trace.spool import Spool, dtype_name
+
+# Given a task and this model's dtype, attention and device: a sound model to borrow modules from.
+Donor = Callable[[Task, torch.dtype, str, torch.device], nn.Module]
+FP8_LABEL = "emulation: the fp8 KV cache rounds keys and values in torch; no fp8 kernel ran"
+
+
+def model_config(model: nn.Module) -> dict[str, Any]:
+    config = getattr(model, "config", None)
+    if config is not None and hasattr(config, "to_dict"):
+        return dict(config.to_dict())
+    return {"model_type": type(model).__name__}
+
+
+def describe_model(
+    name: str | None, config: dict[str, Any], tokenizer: Any, revision: str | None = None
+) -> Model:
+    folder = folder_at_hand(name, revision)
+    return Model(
+        name=name or None,
+        type=config.get("model_type"),
+        revision=hub_revision(folder) if folder else None,
+        config=config,
+        checkpoint_digest=checkpoint_digest(folder) if folder else None,
+        tokenizer_digest=tokens.tokenizer_digest(tokenizer),
+    )
+
+
+def main_dtype(model: nn.Module) -> torch.dtype:
+    counts = Counter(p.dtype for p in model.parameters() if p.is_floating_point())
+    return counts.most_common(1)[0][0] if counts else torch.float32
+
+
+@contextmanager
+def _borrowed(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for now. A dynamic RoPE grows its tables as it runs; that is undone too."""
+    modes = [(module, module.training) for module in model.modules()]
+    ropes = [(m, dict(vars(m)), dict(m._buffers)) for m, _ in modes if hasattr(m, "rope_type")]
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, attributes, buffers in ropes:
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
+        for module, training in modes:
+            module.training = training
+
+
+class TorchModel:
+    """The engine for a live module, and the base of those that load one."""
+
+    def __init__(
+        self, config: Config, model: nn.Module | None, tokenizer: Any, donor: Donor
+    ) -> None:
+        self.config, self.tokenizer, self.donor = config, tokenizer, donor
+        self.loaded = model is not None
+        self.where: tuple[str | None, int | None] = (None, None)
+        if model is not None:
+            self.model = model
+
+    def describe(self) -> Model:
+        name = getattr(self.model, "name_or_path", None) or self.config.model
+        facts = describe_model(name, model_config(self.model), self.tokenizer)
+        return dataclasses.replace(facts, live=True)
+
+    def load(self, progress: Progress) -> None:
+        """Set `self.model`."""
+        raise NotImplementedError
+
+    def run(self, task: Task, spool: Spool, progress: Progress) -> None:
+        on_gpu = not self.loaded or input_device(self.model).type == "cuda"
+        spool.note(environment=describe_environment(on_gpu), detail=task.detail())
+        facts = self.describe()
+        kv_dtype = kv_storage_dtype(self.config.kv_cache_dtype)
+        sequences = tokens.prepare(task, self.tokenizer, facts.config)
+        spool.note(model=facts, sequences=sequences)
+        if not self.loaded:
+            self.load(progress)
+            self.loaded = True
+            spool.note(model=self.describe())
+        labels = [*getattr(self.model, "workbench_labels", ()), *([FP8_LABEL] if kv_dtype else [])]
+        with _borrowed(self.model), ExitStack() as changes:
+            self._intervene(task, changes)
+            spool.note(labels=labels, **self._what_ran())
+            if task.level != "logits":
+                with torch.no_grad():
+                    spool.note(weights=sketch_model(self.model))
+            _Generation(self, task, spool, progress, sequences).run(Generator(self.model, kv_dtype))
+            spool.note(**self._what_ran())
+
+    def _intervene(self, task: Task, changes: ExitStack) -> None:
+        if task.replace:
+            attention = self._what_ran()["effective"].get("attention", "eager")
+            donor = self.donor(task, main_dtype(self.model), attention, input_device(self.model))
+            changes.enter_context(replaced(self.model, task.replace, donor))
+        changes.enter_context(keep_in_fp32(self.model, [*self.config.keep_fp32, *task.keep_fp32]))
+
+    def _what_ran(self) -> dict[str, Any]:
+        modules = describe(self.model)
+        packed = {name for name, m in self.model.named_modules() if hasattr(m, "qweight")}
+        kernels = sorted({m.kernel for m in modules if m.name in packed and m.kernel})
+        devices = sorted({m.device for m in modules if m.device})
+        on_gpu = any(device.startswith("cuda") for device in devices)
+        effective = {
+            "engine": self.config.engine,
+            "dtype": dtype_name(main_dtype(self.model)),
+            "attention": getattr(getattr(self.model, "config", None), "_attn_implementation", None),
+            "kernel": ", ".join(kernels),
+            "device": ", ".join(devices),
+            "tp": self.config.tp,
+            "kv_cache_dtype": self.config.kv_cache_dtype or "auto",
+            "tf32": "on" if on_gpu and _tf32_is_on() else None,
+        }
+        return {"modules": modules, "effective": {k: str(v) for k, v in effective.items() if v}}
+
+
+def _tf32_is_on() -> bool:
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):  # reading the older switch raises once this one is set
+        return bool(matmul.fp32_precision == "tf32")
+    return bool(matmul.allow_tf32)
+
+
+class _Generation:
+    """One task's passes: the recorded ones, then a free one where forced tokens hid the text."""
+
+    def __init__(
+        self,
+        engine: TorchModel,
+        task: Task,
+        spool: Spool,
+        progress: Progress,
+        sequences: list[Sequence],
+    ) -> None:
+        self.engine, self.task, self.spool, self.progress = engine, task, spool, progress
+        self.sequences = sequences
+        model, config = engine.model, engine.config
+        self.cached = config.cache and takes_cache(model)
+        size = (config.batch or len(sequences)) if takes_cache(model) else 1
+        self.groups = [range(len(sequences))[i : i + size] for i in range(0, len(sequences), size)]
+        full = task.level != "logits"
+        self.recorder = Recorder(
+            model, spool, config.tp, lambda name, io: full or (name, io) == (ROOT, "out")
+        )
+        self.watcher = OperationWatcher(model, find_modules(model, task.watch))
+        self.run_number = self.step_number = 0
+
+    def run(self, generator: Generator) -> None:
+        generate = generator.cached if self.cached else generator.uncached
+        count, free = self.task.new_tokens, {}
+        for self.run_number in range(self.task.repeats):
+            self.step_number = 0
+            for number, group in enumerate(self.groups):
+                batch = Batch(number, group, [self.sequences[i].prompt_ids for i in group])
+                forced: Any = [list(self.sequences[i].fed_ids) for i in group]
+                if self.task.follow is None and self.run_number == 0:
+                    forced = None if self.cached else generate(batch, count)
+                chosen = self._recorded(generate, batch, forced)
+                if self.run_number == 0:
+                    self._update(group, "fed_ids", forced or chosen)
+                    own = [self.sequences[i].own_ids for i in group]
+                    if own == batch.ids and forced in (None, chosen):
+                        self._update(group, "free_ids", chosen)
+                    else:
+                        free[group] = Batch(number, group, own)
+        for group, batch in free.items():
+            self.progress("generating freely", batch.number, len(self.groups))
+            self._update(group, "free_ids", generate(batch, count))
+
+    def _recorded(self, generate: Any, batch: Batch, forced: Any) -> Any:
+        try:
+            with ExitStack() as hooks:
+                if self.task.watch:
+                    hooks.enter_context(self.watcher)
+                hooks.enter_context(self.recorder)
+                return generate(batch, self.task.new_tokens, forced, self._begin)
+        except Exception:
+            self.engine.where = (self.recorder.running, self.step_number - 1)
+            raise
+        finally:
+            if self.task.watch:
+                self.spool.note(operations=self.watcher.operations)
+
+    def _begin(self, step: Step) -> Step:
+        step = dataclasses.replace(step, index=self.step_number)
+        if self.run_number == 0:
+            self.spool.note(step=step)
+        per_run = len(self.groups) * (max(self.task.new_tokens, 1) if self.cached else 1)
+        done = self.run_number * per_run + self.step_number
+        self.progress("recording", done, per_run * self.task.repeats)
+        self.recorder.begin(step, self.run_number)
+        self.watcher.step = step.index
+        self.step_number += 1
+        return step
+
+    def _update(self, group: range, name: str, values: list[list[int]]) -> None:
+        for index, ids in zip(group, values):
+            changes: dict[str, Any] = {name: tuple(ids)}
+            if name == "free_ids":
+                changes["text"] = tokens.decode(ids, self.engine.tokenizer)
+            self.sequences[index] = dataclasses.replace(self.sequences[index], **changes)
+        self.spool.note(sequences=self.sequences)

@@ -1,0 +1,58 @@
+"""Which modules to hook, and what to say about them. Nothing here knows a model family."""
+
+from __future__ import annotations
+
+import re
+
+from torch import nn
+
+from workbench.trace.schema import ROOT, Module
+
+_BLOCK = re.compile(r"(.*?)(?:^|\.)(\d+)(?:\.|$)")
+
+
+def hookable(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module but the insides of a mixture's experts, whose rows depend on the routing."""
+    return {n: m for n, m in model.named_modules() if "experts" not in n.split(".")[:-1]}
+
+
+def block_of(name: str) -> tuple[str | None, int | None]:
+    """`model.layers.3.mlp` is in stack `model.layers`, layer 3."""
+    match = _BLOCK.match(name)
+    return (match.group(1), int(match.group(2))) if match else (None, None)
+
+
+def kernel_of(module: nn.Module) -> str | None:
+    """What really ran. Read it after a forward pass: some kernels decide at first use."""
+    if hasattr(module, "qweight"):
+        mode = getattr(module, "linear_mode", None)
+        return type(module).__name__ + (f" ({getattr(mode, 'value', mode)})" if mode else "")
+    config = getattr(module, "config", None)
+    if "Attention" in type(module).__name__:
+        return getattr(config, "_attn_implementation", None)
+    if "Experts" in type(module).__name__:
+        return getattr(config, "_experts_implementation", None)
+    return None
+
+
+def describe(model: nn.Module) -> list[Module]:
+    modules = hookable(model)
+    parents = {name.rpartition(".")[0] for name in modules if name != ROOT}
+    described = []
+    for name, module in modules.items():
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        stack, layer = block_of(name)
+        described.append(
+            Module(
+                name=name,
+                type=type(module).__name__,
+                engine_name=name,
+                parent=None if name == ROOT else name.rpartition(".")[0],
+                stack=stack,
+                layer=layer,
+                leaf=name not in parents,
+                device=str(own[0].device) if own else None,
+                kernel=kernel_of(module),
+            )
+        )
+    return described

@@ -1,0 +1,67 @@
+"""Name the tensors inside a module's arguments or result, and swap them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from workbench.trace.schema import ITEM_BYTES, PRIMARY
+from workbench.trace.spool import dtype_name
+
+Visit = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+def map_tensors(value: Any, visit: Visit) -> Any:
+    """Rebuild `value` with `visit(slot, tensor)` in place of each tensor.
+
+    The first tensor is slot "0", whether it was passed by position or by name. The others go by
+    their index or keyword, with dots for nesting. What did not change keeps its identity.
+    """
+    seen = False
+
+    def walk(item: Any, path: str) -> Any:
+        nonlocal seen
+        if isinstance(item, torch.Tensor):
+            slot, seen = (path if seen else PRIMARY), True
+            return visit(slot, item)
+        if not isinstance(item, (tuple, list, dict)):
+            return item
+        pairs = list(item.items() if isinstance(item, dict) else enumerate(item))
+        new = [walk(child, f"{path}.{key}" if path else str(key)) for key, child in pairs]
+        if all(after is before for after, (_, before) in zip(new, pairs)):
+            return item
+        if isinstance(item, dict):
+            rebuilt = copy.copy(item)
+            for (key, _), after in zip(pairs, new):
+                rebuilt[key] = after
+            return rebuilt
+        return type(item)(*new) if hasattr(item, "_fields") else type(item)(new)
+
+    try:
+        return walk(value, "")
+    finally:
+        del walk  # the closure refers to itself, and would keep tensors alive until a collection
+
+
+def map_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], visit: Visit
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    merged = map_tensors({**dict(enumerate(args)), **kwargs}, visit)
+    return tuple(merged[i] for i in range(len(args))), {name: merged[name] for name in kwargs}
+
+
+def is_activation(slot: str, tensor: torch.Tensor) -> bool:
+    """Whether to record a tensor.
+
+    Masks and the `[batch, head, query, key]` tensors passed beside the hidden state are left out:
+    they grow with the square of the prompt, and each attention backend has its own.
+    """
+    return (
+        not isinstance(tensor, torch.nn.Parameter)
+        and dtype_name(tensor.dtype) in ITEM_BYTES
+        and tensor.numel() > 0
+        and (slot == PRIMARY or (tensor.ndim < 4 and "mask" not in slot))
+    )

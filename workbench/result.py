@@ -1,0 +1,159 @@
+"""`Result`: a verdict, its evidence, and the ways to show and to pursue it."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from workbench.analysis.comparison import Comparison
+from workbench.analysis.evidence import Check, CureSearch
+from workbench.analysis.findings import Finding, SideName
+from workbench.analysis.harm import Harm
+from workbench.analysis.verdict import Verdict
+from workbench.base.errors import UsageError, suggest
+from workbench.base.files import PathLike, write_text
+from workbench.base.text import count
+from workbench.config.settings import Config
+from workbench.diagnosis import inside
+from workbench.diagnosis.cure import Cure
+from workbench.diagnosis.investigation import Investigation
+from workbench.runner.pair import whole_number
+from workbench.runner.sides import Side
+from workbench.trace.reader import Trace
+from workbench.trace.schema import Operation
+from workbench.views import command, plain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Result:
+    """What `compare` and `audit` return. A notebook shows it as the report."""
+
+    def __init__(self, case: Investigation, verb: str) -> None:
+        self._case, self._verb = case, verb
+        self._comparison = Comparison(case.seen, case.evidence, self._command(case.sides))
+
+    def _command(self, sides: dict[SideName, Side], write: Any = command.repeat_command) -> str:
+        named = [sides["b"]] if self._verb == "audit" else [sides["a"], sides["b"]]
+        run = max(self.trace_b.manifest, self.trace_a.manifest, key=lambda m: len(m.sequences))
+        return str(write(self._verb, named, run))
+
+    @property
+    def verdict(self) -> Verdict:
+        return self._comparison.verdict
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Every fault of either side. The verdict is about the first."""
+        return list(self._case.evidence.findings)
+
+    @property
+    def harm(self) -> Harm | None:
+        return self._case.seen.harm
+
+    @property
+    def checks(self) -> list[Check]:
+        """The steps that support the verdict, and those that could not run, with the reason."""
+        return list(self._case.evidence.checks)
+
+    @property
+    def trace_a(self) -> Trace:
+        return self._case.seen.a
+
+    @property
+    def trace_b(self) -> Trace:
+        return self._case.seen.b
+
+    @property
+    def command(self) -> str:
+        return self._comparison.command
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each site, in execution order. docs/verdicts.md lists the columns."""
+        rows = self._comparison.rows()
+        required = ["module", "layer", "error", "max_abs_a", "max_abs_b", "nonfinite_a", "nonfinite_b"]
+        return pd.DataFrame(rows, columns=None if rows else required).astype({"layer": "Int64"})
+
+    def inside(self, module: str | None = None, side: str | None = None) -> pd.DataFrame:
+        """The operations of a module, by default the culprit, with their sizes and source lines.
+
+        The side runs once more. For a saved trace, a sound module runs on the recorded inputs.
+        """
+        module = self.verdict.module if module is None else module
+        if module is None:
+            raise UsageError("The verdict names no module. Name one: result.inside('model.norm').")
+        if side not in (None, "a", "b"):
+            raise UsageError(f"side is {side!r}. Give 'a' or 'b'.")
+        name: SideName = "a" if (side or self.verdict.side) == "a" else "b"
+        trace, source = self._case.seen.traces[name], self._case.sides[name]
+        if module not in trace.modules:
+            raise UsageError(f"There is no module {module!r}. {suggest(module, trace.modules)}")
+        if source.trace is None and source.config.engine != "vllm":
+            operations = inside.run_and_watch(source, name, trace, module)
+        elif name in self._case.replays:
+            operations = inside.sound_operations(self._case.replays[name], module)
+        else:
+            raise UsageError("Looking inside a saved trace needs its weights. Pass model=.")
+        columns = [field.name for field in dataclasses.fields(Operation)]
+        return pd.DataFrame([dataclasses.asdict(op) for op in operations], columns=columns)
+
+    @cached_property
+    def _cure(self) -> Cure:
+        def changed(name: SideName, config: Config) -> str:
+            return self._command({**self._case.sides, name: Side(config)})
+
+        return Cure(self._case, changed)
+
+    @property
+    def cure_loads(self) -> int | None:
+        """The most model loads that `find_cure` needs; None if there is nothing to search for."""
+        return None if self._cure.obstacle() else self._cure.loads()
+
+    def find_cure(self, budget: int | None = None) -> CureSearch:
+        """Try cures, within `budget` model loads. The report then shows what was tried."""
+        if budget is not None:
+            whole_number("budget", budget, 0)
+        evidence, obstacle = self._case.evidence, self._cure.obstacle()
+        search = CureSearch(self.harm, (), 0, obstacle=obstacle) if obstacle else self._cure.search(budget)
+        detail = obstacle or f"{count(len(search.cures), 'cure')} in {count(search.loads, 'load')}"
+        evidence.checks[:] = [check for check in evidence.checks if check.name != "Intervention"]
+        evidence.checks.append(Check("Intervention", bool(search.trials), detail))
+        evidence.cure = search
+        return search
+
+    def plot(self) -> Figure:
+        from workbench.views.figure import draw
+
+        return draw(self._comparison)
+
+    def to_html(self, path: PathLike) -> Path:
+        """Write the report: one file that opens offline."""
+        from workbench.views.report import page
+
+        return write_text(path, page(self._comparison))
+
+    def to_json(self, path: PathLike) -> Path:
+        return write_text(path, plain.as_json(self._comparison))
+
+    def to_markdown(self, path: PathLike | None = None) -> str:
+        """The text for a ticket. With a `path`, it is written there too."""
+        from workbench.views.report import ticket
+
+        text = ticket(self._comparison)
+        if path is not None:
+            write_text(path, text)
+        return text
+
+    def _repr_html_(self) -> str:
+        from workbench.views.report import fragment
+
+        return fragment(self._comparison)
+
+    def __repr__(self) -> str:
+        return plain.terminal_text(self._comparison)

@@ -1,0 +1,59 @@
+"""Turn the way a run ended into an `Outcome` that names the root cause."""
+
+from __future__ import annotations
+
+import errno
+import re
+import signal
+import traceback
+
+from workbench.base.errors import UsageError, one_line, root_cause
+from workbench.engines.task import Engine, Progress, Task
+from workbench.trace.schema import Outcome
+from workbench.trace.spool import Spool
+
+_LOG_TAIL = 6000
+_LAST_ERROR = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+
+
+def attempt(engine: Engine, task: Task, spool: Spool, progress: Progress) -> Outcome:
+    """Run a task and close its spool. A wrong call is raised; a broken model is an outcome."""
+    try:
+        try:
+            engine.run(task, spool, progress)
+        finally:
+            spool.close()
+    except UsageError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise UsageError(
+                f"Cannot write the trace: {error.strerror}. Free some space, or point TMPDIR at "
+                "a larger disk."
+            ) from None
+        return from_exception(error, engine.loaded, *engine.where)
+    return Outcome()
+
+
+def from_exception(
+    error: BaseException, loaded: bool, module: str | None = None, step: int | None = None
+) -> Outcome:
+    cause = root_cause(error)
+    message = one_line(cause)
+    if cause is not error:
+        message += f" (raised as {one_line(error, 200)})"
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return Outcome("failed", "runtime" if loaded else "load", message, text, module, step)
+
+
+def from_exit(code: int, loaded: bool, log: str) -> Outcome:
+    """For a worker that ended without a word."""
+    if code == -signal.SIGKILL:
+        message = "The worker was killed (SIGKILL), most often for running out of memory"
+    elif code < 0:
+        name = {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
+        message = f"The worker crashed with {name} ({signal.strsignal(-code)})"
+    else:
+        errors = _LAST_ERROR.findall(log[-_LOG_TAIL:])
+        message = f"The worker exited with status {code}" + (f": {errors[-1]}" if errors else "")
+    return Outcome("failed", "runtime" if loaded else "load", message, log[-_LOG_TAIL:] or None)

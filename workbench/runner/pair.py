@@ -1,0 +1,58 @@
+"""Turn sides into traces: one after the other, the second fed the tokens of the first."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from workbench.base.errors import UsageError
+from workbench.base.files import PathLike
+from workbench.checkpoint.architecture import require_same_architecture
+from workbench.config.prompts import DEFAULT_PROMPT, check_prompts
+from workbench.engines.task import Task
+from workbench.runner.sides import Side
+from workbench.trace.reader import Trace
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} is {value!r}. Give a whole number from {least} up.")
+    return int(value)
+
+
+def first_task(prompts: Any, new_tokens: Any, repeats: Any) -> Task:
+    return Task(
+        check_prompts([DEFAULT_PROMPT] if prompts is None else prompts),
+        whole_number("new_tokens", new_tokens, 0),
+        repeats=whole_number("repeats", repeats, 1),
+    )
+
+
+def after(leader: Trace, task: Task, prompts_given: bool = False) -> Task:
+    """`task`, on the prompts and tokens of a run that came before."""
+    sequences = leader.manifest.sequences
+    if not sequences:  # it failed before it read its prompts
+        return task
+    if prompts_given and task.prompts != [sequence.prompt for sequence in sequences]:
+        raise UsageError(
+            f"The trace {leader.path.name} supplies its own prompts, and those given differ. "
+            "Leave the prompts out."
+        )
+    led = Task.following(leader.manifest)
+    prompts = check_prompts(led.prompts)
+    return dataclasses.replace(task, prompts=prompts, new_tokens=led.new_tokens, follow=led.follow)
+
+
+def record(side: Side, title: str, task: Task, out: PathLike | None = None) -> Trace:
+    if side.trace is not None:
+        return side.trace
+    with side.session(title) as session:
+        return session.run(task, out)
+
+
+def record_pair(a: Side, b: Side, task: Task, prompts_given: bool) -> tuple[Trace, Trace]:
+    require_same_architecture(a.outline(), b.outline())
+    if b.trace is not None:
+        return record(a, "A", after(b.trace, task, prompts_given)), b.trace
+    first = record(a, "A", task)
+    return first, record(b, "B", after(first, task, prompts_given and a.trace is not None))

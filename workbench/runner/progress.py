@@ -1,0 +1,54 @@
+"""Show how far a run is."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+from workbench.engines.task import Progress
+
+# Set by a front end that draws progress itself: (title, stage, done, total). It is called often,
+# and may raise KeyboardInterrupt to cancel the run.
+listener: ContextVar[Callable[[str, str, int, int], None] | None] = ContextVar(
+    "listener", default=None
+)
+_logged: set[tuple[str, str]] = set()
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Progress]:
+    """A bar in a terminal or a notebook, and a line for each stage in a log."""
+    custom = listener.get()
+    if custom is not None:
+        yield lambda stage, done, total: custom(title, stage, done, total)
+    elif "ipykernel" in sys.modules or sys.stderr.isatty():
+        with _bar(title) as update:
+            yield update
+    else:
+        yield partial(_log, title)
+
+
+def _log(title: str, stage: str, done: int, total: int) -> None:
+    if (title, stage) not in _logged:
+        if any(earlier != title for earlier, _ in _logged):
+            _logged.clear()
+        _logged.add((title, stage))
+        print(f"{title}: {stage}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _bar(title: str) -> Iterator[Progress]:
+    from tqdm.auto import tqdm
+
+    layout = "{desc} |{bar}| {n_fmt}/{total_fmt} [{elapsed}]"
+    with tqdm(total=1, desc=title, leave=False, bar_format=layout, miniters=0) as bar:
+
+        def update(stage: str, done: int, total: int) -> None:
+            bar.total = total
+            bar.set_description_str(f"{title}: {stage}", refresh=False)
+            bar.update(done - bar.n)
+
+        yield update

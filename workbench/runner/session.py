@@ -1,0 +1,140 @@
+"""A session holds one loaded model, in workers or in this process, and turns tasks into traces."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from workbench.base.errors import UsageError
+from workbench.base.files import PathLike
+from workbench.config.settings import Config
+from workbench.engines.task import Progress, Task
+from workbench.engines.torch_model import Donor, TorchModel
+from workbench.runner.outcome import attempt, from_exit
+from workbench.runner.process import WorkerProcess
+from workbench.runner.progress import progress_bar
+from workbench.trace.archive import seal
+from workbench.trace.reader import Trace
+from workbench.trace.schema import Outcome
+from workbench.trace.spool import Spool
+
+_POLL_SECONDS = 0.03
+_LOADING_STAGES = ("starting", "loading")
+
+
+class Session:
+    """Use as a context manager: leaving it, even by Ctrl-C, leaves no process or file behind."""
+
+    def __init__(self, config: Config, title: str) -> None:
+        self.config, self.title = config, title
+
+    def __enter__(self) -> Session:
+        self.folder = Path(tempfile.mkdtemp(prefix="workbench-"))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def run(self, task: Task, out: PathLike | None = None) -> Trace:
+        spools = Path(tempfile.mkdtemp(dir=self.folder))
+        with progress_bar(self.title) as progress:
+            outcome = self._execute(task, spools, progress)
+        path = out
+        if path is None:
+            descriptor, path = tempfile.mkstemp(prefix="workbench-", suffix=".zip")
+            os.close(descriptor)
+        try:
+            seal(spools, path, self.config.pairs(), outcome, self.config.tp)
+        except BaseException:
+            if out is None:
+                Path(path).unlink(missing_ok=True)
+            raise
+        return Trace(path, temporary=out is None)
+
+    def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
+        raise NotImplementedError
+
+
+class LiveSession(Session):
+    def __init__(
+        self, config: Config, title: str, model: nn.Module, tokenizer: Any, donor: Donor
+    ) -> None:
+        super().__init__(config, title)
+        self._engine = TorchModel(config, model, tokenizer, donor)
+
+    def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
+        return attempt(self._engine, task, Spool(spools), progress)
+
+
+class WorkerSession(Session):
+    def __init__(self, config: Config, title: str, tokenizer: Any = None) -> None:
+        super().__init__(config, title)
+        self._tokenizer = tokenizer
+        self._workers: list[WorkerProcess] = []
+        self._loaded = False
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+        super().__exit__(*exception)
+
+    def _stop(self) -> None:
+        while self._workers:
+            self._workers[-1].stop()
+            self._workers.pop()
+
+    def _start(self) -> None:
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        if self._tokenizer is not None and not isinstance(self._tokenizer, str):
+            if not hasattr(self._tokenizer, "save_pretrained"):
+                raise UsageError("A worker cannot use this tokenizer. Pass its name or folder.")
+            self._tokenizer.save_pretrained(folder / "tokenizer")
+            self._tokenizer = str(folder / "tokenizer")
+        self._loaded = False
+        self._workers.append(WorkerProcess(self.config, folder, 0, {}))
+
+    def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
+        if not self._workers:
+            self._start()
+        request = {"config": str(self.config), "tokenizer": self._tokenizer, "folder": str(spools)}
+        for worker in self._workers:
+            worker.send({**request, "task": dataclasses.asdict(task), "rank": worker.rank})
+        outcome = self._wait(progress)
+        if outcome.status == "failed":
+            self._stop()  # other ranks wait in a collective, and a CUDA error is sticky
+        return outcome
+
+    def _wait(self, progress: Progress) -> Outcome:
+        waiting, state = list(self._workers), ("starting", 0, 1)
+        while waiting:
+            time.sleep(_POLL_SECONDS)
+            failures = []
+            for worker in list(waiting):
+                code, outcome = worker.exit_code(), None  # asked first, so no last word is missed
+                for event in worker.events():
+                    if "usage" in event:
+                        raise UsageError(event["usage"])
+                    if "outcome" in event:
+                        outcome = Outcome(**event["outcome"])
+                    else:
+                        state = event["progress"]
+                        self._loaded |= state[0] not in _LOADING_STAGES
+                silent = outcome is None
+                if silent and code is not None:
+                    outcome = from_exit(code, self._loaded, worker.log())
+                if outcome is not None:
+                    waiting.remove(worker)
+                    if outcome.status == "failed":
+                        failures.append((not silent, worker.rank, outcome))
+            if failures:
+                # A rank that died is the cause; the others only report a broken connection.
+                _, rank, outcome = min(failures, key=lambda failure: failure[:2])
+                return dataclasses.replace(outcome, rank=rank) if self.config.tp > 1 else outcome
+            progress(*state)
+        return Outcome()

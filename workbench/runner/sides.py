@@ -1,0 +1,118 @@
+"""Understand what the user passed as a side, and check it before any model is loaded."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from workbench.base.errors import UsageError
+from workbench.checkpoint.architecture import outline
+from workbench.checkpoint.locate import find_folder, folder_at_hand, read_json
+from workbench.config.settings import Config
+from workbench.engines.donor import checkpoint_donor
+from workbench.engines.tokens import load_tokenizer
+from workbench.engines.torch_model import Donor, model_config
+from workbench.runner.process import interpreter
+from workbench.runner.session import LiveSession, Session, WorkerSession
+from workbench.trace.reader import Trace
+
+
+@dataclass(frozen=True)
+class Side:
+    """A configuration to load, a live module, or a saved trace."""
+
+    config: Config
+    module: nn.Module | None = None
+    trace: Trace | None = None
+    tokenizer: Any = None
+    is_reference: bool = False  # our own float32 model, which needs no judging
+
+    @property
+    def model_name(self) -> str | None:
+        if self.trace is not None:
+            return self.trace.manifest.model.name
+        return getattr(self.module, "name_or_path", None) or self.config.model
+
+    def outline(self) -> dict[str, object]:
+        if self.trace is not None:
+            return outline(self.trace.manifest.model.config)
+        if self.module is not None:
+            return outline(model_config(self.module))
+        arguments = self.config.engine_arguments()
+        token = arguments.get("token") or self.config.env.get("HF_TOKEN")
+        folder = find_folder(str(self.config.model), self.config.args.get("revision"), token)
+        stored = {**read_json(folder / "config.json"), **arguments}
+        total, layers = outline(stored)["layers"], self.config.layers
+        if layers and isinstance(total, int) and layers > total:
+            raise UsageError(f"layers={layers}, but the model has {total}. Ask for fewer.")
+        return outline(stored, layers)
+
+    def session(self, title: str, donor: Donor = checkpoint_donor) -> Session:
+        if self.module is not None:
+            return LiveSession(self.config, title, self.module, self.tokenizer, donor)
+        return WorkerSession(self.config, title, self.tokenizer)
+
+
+def _read(side: Any) -> Side:
+    if isinstance(side, Side):
+        return side
+    if isinstance(side, os.PathLike) or (
+        isinstance(side, str) and os.path.isfile(os.path.expanduser(side))
+    ):
+        side = Trace(side)
+    if isinstance(side, Trace):
+        return Side(Config(), trace=side)
+    if isinstance(side, str):
+        side = Config.parse(side)
+    if isinstance(side, Config):
+        return Side(side)
+    if isinstance(side, nn.Module):
+        return Side(Config(), module=_unwrapped(side))
+    raise UsageError(
+        f"A side cannot be a {type(side).__name__}. Pass pairs such as 'dtype=fp16', a Config, "
+        "a trace or its path, or a torch module."
+    )
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Hooks belong on the model inside torch.compile's or GPTQModel's wrapper."""
+    if hasattr(module, "quantize_config") and "model" in module._modules:
+        return module.get_submodule("model")
+    return module._modules.get("_orig_mod") or module
+
+
+def read_sides(given: list[Any], model: Any = None, tokenizer: Any = None) -> list[Side]:
+    """Read each side, and give it the shared model and tokenizer where it has none."""
+    sides = [_read(side) for side in given]
+    if model is not None and not isinstance(model, (str, os.PathLike)):
+        raise UsageError("model= takes a hub name or a folder. Pass a live module as a side.")
+    # A name inside a trace is a stranger's word: it is used only if those weights are here.
+    names = [s.model_name for s in sides if s.trace is None and s.module is None]
+    names += [s.model_name for s in sides if folder_at_hand(s.model_name)]
+    shared = os.fspath(model) if model is not None else next(filter(None, names), None)
+    if isinstance(tokenizer, (str, os.PathLike)):
+        tokenizer = os.fspath(tokenizer)
+    return [_completed(side, shared, model is not None, tokenizer) for side in sides]
+
+
+def _completed(side: Side, shared: str | None, named: bool, tokenizer: Any) -> Side:
+    config = side.config
+    tokenizer = side.tokenizer if tokenizer is None else tokenizer
+    if side.trace is not None or side.module is not None:
+        config = config.replace(model=shared) if named else config
+    else:
+        config = config.replace(model=config.model or shared)
+        if config.model is None:
+            raise UsageError(f"No model is named for '{config}'. Give one, or add model=NAME.")
+        interpreter(config)
+    if side.module is not None and isinstance(tokenizer, str):
+        name, tokenizer = tokenizer, load_tokenizer(tokenizer)
+        if tokenizer is None:
+            raise UsageError(f"Cannot load a tokenizer from {name!r}. Check the name.")
+    elif side.module is not None and tokenizer is None:
+        folder = folder_at_hand(side.model_name) or folder_at_hand(shared)
+        tokenizer = load_tokenizer(str(folder) if folder else shared if named else None)
+    return Side(config, side.module, side.trace, tokenizer)

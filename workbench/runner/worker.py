@@ -1,0 +1,59 @@
+"""The worker process: one rank of one configuration, in any interpreter.
+
+It reads tasks from standard input, a line each, and appends progress and outcomes to an event file.
+When standard input closes, the parent is gone, and it ends itself and all that it started.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+
+def _listen(descriptor: int, requests: queue.Queue[dict[str, Any]]) -> None:
+    with os.fdopen(descriptor, encoding="utf-8") as lines:
+        for line in lines:
+            requests.put(json.loads(line))
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    faulthandler.enable()
+    requests: queue.Queue[dict[str, Any]] = queue.Queue()
+    # Keep the pipe to ourselves: a library that prompts must not swallow a task.
+    threading.Thread(target=_listen, args=(os.dup(0), requests), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    events = Path(sys.argv[1]).open("a", buffering=1, encoding="utf-8")  # noqa: SIM115
+
+    def tell(**event: Any) -> None:
+        events.write(json.dumps(event) + "\n")
+
+    # Imported late, so that the parent's death is noticed while torch loads.
+    from workbench.base.errors import UsageError
+    from workbench.config.settings import Config
+    from workbench.engines.registry import create_engine
+    from workbench.engines.task import Task
+    from workbench.runner.outcome import attempt, from_exception
+    from workbench.trace.spool import Spool
+
+    engine = None
+    while True:
+        request = requests.get()
+        try:
+            engine = engine or create_engine(Config.parse(request["config"]), request["tokenizer"])
+            spool = Spool(Path(request["folder"]), request["rank"])
+            outcome = attempt(engine, Task(**request["task"]), spool, lambda *p: tell(progress=p))
+        except UsageError as error:
+            tell(usage=str(error))
+        except Exception as error:
+            tell(outcome=asdict(from_exception(error, loaded=False)))
+        else:
+            tell(outcome=asdict(outcome))

@@ -1,0 +1,1 @@
+"""The stored format: write, read, validate, join shards. docs/trace-format.md describes it."""

@@ -1,0 +1,200 @@
+"""The manifest of a trace, as frozen dataclasses. Workers import this: standard library only.
+
+Released fields are never renamed or given another meaning. A new field needs a default.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = "numerics-workbench-trace"
+VERSION = 1
+MANIFEST = "manifest.json"
+CHUNK_BYTES = 32 * 2**20
+ROOT = ""  # the root module's name; its first output holds the logits
+PRIMARY = "0"  # the slot of a module's first tensor, in or out
+
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
+    **dict.fromkeys(("float32", "int32"), 4),
+    **dict.fromkeys(("float64", "int64"), 8),
+}
+
+
+def chunk_name(rank: int, index: int) -> str:
+    return f"rank{rank}/{index:06d}.safetensors"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The tokens of one stream in one step. Each list is the `shape` grid, row by row."""
+
+    shape: tuple[int, ...]
+    prompt: tuple[int, ...]
+    position: tuple[int, ...]
+    token: tuple[int, ...]
+    padding: tuple[bool, ...]
+    phase: tuple[Literal["prefill", "decode"], ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass. Steps of one `batch` share a KV cache."""
+
+    index: int
+    batch: int
+    streams: dict[str, Rows]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank holds piece `index` of `count` along `axis`."""
+
+    axis: int
+    index: int
+    count: int
+    segments: tuple[int, ...] = ()  # local sizes of a fused tensor's parts, each split alone
+
+
+@dataclass(frozen=True)
+class Record:
+    """One tensor that went into or came out of one call of a module."""
+
+    module: str
+    call: int
+    io: Literal["in", "out"]
+    slot: str
+    step: int
+    order: int
+    parent: str | None  # the module that made the call
+    dtype: str
+    shape: tuple[int, ...]
+    data: int  # its key in the chunks; records with the same rank and key are aliases
+    chunks: tuple[int, ...]
+    stream: str | None = None  # None: the tensor has no token axes
+    axes: tuple[int, ...] = ()
+    shard: Shard | None = None
+    rank: int = 0
+    run: int = 0
+
+    @property
+    def key(self) -> tuple[int, str, int, str, str]:
+        return (self.step, self.module, self.call, self.io, self.slot)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def owner(self) -> str | None:
+        """The module whose work produced this value: an input is the caller's doing."""
+        return self.module if self.io == "out" else self.parent
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    type: str
+    engine_name: str
+    parent: str | None = None
+    stack: str | None = None  # the list of blocks that holds it
+    layer: int | None = None
+    leaf: bool = True
+    device: str | None = None
+    kernel: str | None = None
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A few fixed projections of one weight: enough to tell whether it changed."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    values: tuple[float, ...] | None = None  # None: the weight holds inf or NaN
+    buffer: bool = False
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One prompt and what followed it."""
+
+    prompt: Any  # as the user gave it
+    own_ids: tuple[int, ...]  # as this side tokenises it
+    prompt_ids: tuple[int, ...]  # as it was fed
+    fed_ids: tuple[int, ...] = ()  # the continuation; all but the last token were fed
+    free_ids: tuple[int, ...] = ()  # the continuation that this side chooses when left alone
+    text: str | None = None  # `free_ids`, decoded
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str | None = None
+    type: str | None = None
+    revision: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    checkpoint_digest: str | None = None
+    tokenizer_digest: str | None = None
+    missing_weights: tuple[str, ...] = ()
+    live: bool = False
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One torch operation inside a module."""
+
+    module: str
+    step: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    max_abs: float  # of its finite results
+    nonfinite: int
+    source: str  # file:line
+    code: str
+    born: bool = False  # its inputs were finite and its result is not
+    true_max_abs: float | None = None  # where `born`: redone in float64, if that is finite
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["ok", "failed"] = "ok"
+    stage: Literal["load", "runtime"] | None = None
+    error: str | None = None
+    traceback: str | None = None
+    module: str | None = None
+    step: int | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Detail:
+    level: str = "full"  # or "logits": only the root's output was kept
+    new_tokens: int = 0
+    followed: bool = False
+    repeats: int = 1
+    filters: dict[str, Any] = field(default_factory=dict)
+    projection_seed: int | None = None
+    interventions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    version: int
+    outcome: Outcome
+    created_by: str = ""
+    model: Model = field(default_factory=Model)
+    requested: dict[str, str] = field(default_factory=dict)
+    effective: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    detail: Detail = field(default_factory=Detail)
+    labels: tuple[str, ...] = ()
+    ranks: int = 1
+    sequences: tuple[Sequence, ...] = ()
+    modules: tuple[Module, ...] = ()
+    weights: dict[str, Sketch] = field(default_factory=dict)
+    operations: tuple[Operation, ...] = ()
+    steps: tuple[Step, ...] = ()
+    tensors: tuple[Record, ...] = ()

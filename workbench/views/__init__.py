@@ -1,0 +1,1 @@
+"""Figures and reports. They need neither a model nor an engine."""

@@ -1,0 +1,66 @@
+"""The command that repeats a run."""
+
+from __future__ import annotations
+
+import json
+import shlex
+
+from workbench.base.privacy import Scrubber
+from workbench.base.text import printable
+from workbench.config.settings import Config
+from workbench.runner.sides import Side
+from workbench.trace.schema import Manifest
+
+
+def _side_text(side: Side, shared: str | None) -> str | None:
+    """None for a live module, which no command line can name."""
+    if side.trace is not None and not side.trace.temporary:
+        return Scrubber().text(str(side.trace.path))
+    if side.module is not None or (side.trace is not None and side.trace.manifest.model.live):
+        return None
+    pairs = side.trace.manifest.requested if side.trace else side.config.pairs()
+    safe = Scrubber(pairs).data(pairs)
+    if pairs.get("model") == shared:
+        safe.pop("model", None)
+    return str(Config.from_pairs(list(safe.items())))
+
+
+def _shared_model(sides: list[Side]) -> str | None:
+    runs = [s for s in sides if s.module is None and (s.trace is None or s.trace.temporary)]
+    return next((side.model_name for side in runs), None)
+
+
+def _supplies_prompts(sides: list[Side]) -> bool:
+    return any(side.trace is not None and not side.trace.temporary for side in sides)
+
+
+def python_call(verb: str, sides: list[Side], run: Manifest) -> str:
+    shared = _shared_model(sides)
+    texts = [_side_text(side, shared) for side in sides]
+    names = ["model_a", "model_b"] if len(sides) > 1 else ["model"]
+    arguments = [name if text is None else repr(text) for name, text in zip(names, texts)]
+    arguments += [f"model={Scrubber().text(shared)!r}"] if shared else []
+    if not _supplies_prompts(sides):
+        arguments += [f"prompts={[s.prompt for s in run.sequences]!r}"] if run.sequences else []
+        arguments += [f"new_tokens={run.detail.new_tokens}"]
+    arguments += [f"repeats={run.detail.repeats}"] if run.detail.repeats > 1 else []
+    return f"wb.{verb}({', '.join(arguments)})"
+
+
+def repeat_command(verb: str, sides: list[Side], run: Manifest) -> str:
+    """A shell command, or a line of Python where a side is a live module."""
+    shared = _shared_model(sides)
+    texts = [_side_text(side, shared) for side in sides]
+    if None in texts:
+        return python_call(verb, sides, run)
+    words = ["workbench", verb, *([Scrubber().text(shared)] if shared else [])]
+    for flag, text in zip(["--a", "--b"] if len(sides) > 1 else ["--config"], texts):
+        words += [flag, str(text)]
+    if not _supplies_prompts(sides):
+        prompts = [sequence.prompt for sequence in run.sequences]
+        plain = all(isinstance(p, str) and printable(p) == p and p[:1] != "-" for p in prompts)
+        for prompt in prompts:
+            words += ["--prompt", prompt] if plain else ["--prompt-json", json.dumps(prompt)]
+        words += ["--new-tokens", str(run.detail.new_tokens)]
+    words += ["--repeats", str(run.detail.repeats)] if run.detail.repeats > 1 else []
+    return shlex.join(words)

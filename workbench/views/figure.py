@@ -1,0 +1,254 @@
+"""The figure: layers along x, and the first faulty one marked through every panel.
+
+Colours are Okabe and Ito's, and no meaning rests on colour alone. Every label is drawn as plain
+text, since a module's or a setting's name may hold a dollar sign.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import textwrap
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from workbench.analysis.comparison import Comparison
+from workbench.analysis.findings import SideName
+from workbench.analysis.tolerances import compute_dtype, limits
+from workbench.base.text import number, printable
+from workbench.views import wording
+from workbench.views.layers import Column, columns, marked
+
+SIDES: dict[SideName, dict[str, Any]] = {
+    "a": {"color": "#0072B2", "marker": "o", "markersize": 5, "markerfacecolor": "white"},
+    "b": {"color": "#E69F00", "marker": "s", "markersize": 3},
+}
+NONFINITE, MARK, HEALTHY, INK, MUTED = "#CC79A7", "#D55E00", "#009E73", "#1f2328", "#6a737d"
+ERROR_COLOURS = LinearSegmentedColormap.from_list("error", ["#f4f9fc", "#56B4E9", "#08306b"])
+STYLE: Any = {
+    "font.size": 9,
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": MUTED,
+    "axes.titlesize": 9.5,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+_MOST_HEAT_ROWS = 160
+_TOP_LANE = 0.93  # of a panel's height, where inf and NaN are drawn
+_BAND_MARGIN = 2
+
+
+class NotebookFigure(Figure):
+    """Shows itself in a notebook with no need for pyplot, which would keep it alive."""
+
+    def _repr_png_(self) -> bytes:
+        return as_png(self)
+
+
+def as_png(figure: Figure, dpi: int = 110) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def plain_log_axis(axis: Any) -> None:
+    axis.set_major_locator(LogLocator(numticks=6))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+
+
+def _log_panel(axes: Axes, title: str, values: Any, lane: bool) -> float:
+    """Set a log scale that holds `values`, and return the floor at which zero is drawn."""
+    values = np.asarray(values, dtype=float)
+    shown = values[np.isfinite(values) & (values > 0)]
+    low, high = (shown.min(), shown.max()) if len(shown) else (1e-8, 1e-2)
+    low, high = max(low, high * 1e-14) / 3, min(high, 1e38) * 3
+    axes.set_yscale("log")
+    axes.set_ylim(low / 1.6, high * (high / low) ** (0.18 if lane else 0))
+    plain_log_axis(axes.yaxis)
+    axes.set_title(title)
+    axes.grid(axis="y", color="#e6e8eb", linewidth=0.6)
+    return float(low)
+
+
+def _nonfinite_lane(axes: Axes, bad: list[bool], label: str = "inf or NaN") -> None:
+    x = np.flatnonzero(bad)
+    if len(x):
+        style = {"color": NONFINITE, "marker": "X", "markersize": 8, "linestyle": "none"}
+        lane = np.full(len(x), _TOP_LANE)
+        axes.plot(x, lane, transform=axes.get_xaxis_transform(), label=label, **style)  # type: ignore[arg-type]
+
+
+def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
+    worst, median = (np.array([c.error(q, finite=True) for c in layers]) for q in (1.0, 0.5))
+    sound = comparison.evidence.band
+    band = np.array([max((sound.get(n, 0) for n in c.names), default=0) for c in layers])
+    band = _BAND_MARGIN * np.maximum.accumulate(band + (comparison.seen.roundoff / 2 if sound else 0))
+    bad = [math.isinf(column.error()) for column in layers]
+    floor = _log_panel(axes, "Divergence of B from A (relative error)", [worst, median, band], any(bad))
+    x = np.arange(len(layers))
+    if sound:
+        area = {"color": HEALTHY, "alpha": 0.16, "linewidth": 0, "label": "healthy rounding"}
+        axes.fill_between(x, floor / 2, band, **area)  # type: ignore[arg-type]
+    axes.plot(x, np.maximum(worst, floor), "o-", color=INK, markersize=3.5, label="worst token")
+    axes.plot(x, np.maximum(median, floor), "--", color=MUTED, label="median token")
+    if (worst == 0).any():
+        axes.annotate("0 (identical)", (int(np.argmax(worst == 0)), floor), (0, 6), textcoords="offset points", fontsize=8, color=MUTED)
+    _nonfinite_lane(axes, bad)
+
+
+def _added(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
+    series = {}
+    for side, added in comparison.evidence.added.items():
+        own = [[added[n].excess for n in column.names if n in added] for column in layers]
+        series[side] = np.array([max(values, default=math.nan) for values in own])
+    bad = [column.nonfinite("a") or column.nonfinite("b") for column in layers]
+    values = np.concatenate([*series.values(), [0.1, 2]]).clip(min=0.01)
+    title = "Error that a module adds (1 = the most that rounding may add)"
+    floor = _log_panel(axes, title, values, any(bad))
+    axes.axhspan(floor / 2, 1, color=HEALTHY, alpha=0.16, linewidth=0, label="rounding")
+    for side, excess in series.items():
+        # After an inf or NaN there is nothing left to judge.
+        spent = [e == 0 and c.nonfinite(side) for e, c in zip(excess, layers)]
+        shown = np.where(spent, np.nan, excess.clip(min=0.01))
+        axes.plot(shown, label=f"{side.upper()}'s worst module", **SIDES[side])
+    _nonfinite_lane(axes, bad)
+
+
+def _magnitude(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
+    sizes = {side: np.array([c.magnitude(side) for c in layers]) for side in SIDES}
+    bad = {side: [column.nonfinite(side) for column in layers] for side in SIDES}
+    inner = {op.module: op.true_max_abs or 0 for op in comparison.evidence.overflows}
+    hidden = np.array([max(inner.get(name, 0) for name in c.names) for c in layers], dtype=float)
+    # The limit of the wider types is 3e38, and would flatten the curves against the axis.
+    dtypes = {compute_dtype(trace) for trace in comparison.seen.traces.values()}
+    limit = float(limits("float16").max)
+    values = np.concatenate([*sizes.values(), hidden, [limit]])
+    floor = _log_panel(axes, "Largest magnitude", values, any(bad["a"] + bad["b"]))
+    for side, size in sizes.items():
+        shown = np.where((size == 0) & bad[side], np.nan, np.maximum(size, floor))
+        label = textwrap.fill(printable(wording.side_name(comparison, side)), 26, max_lines=3)
+        axes.plot(shown, label=label, **SIDES[side])
+    unused = "" if "float16" in dtypes else "\n(neither side uses it)"
+    axes.axhline(limit, color=INK, linestyle=":", label=f"float16 limit, {number(limit)}{unused}")
+    if hidden.any():
+        x = np.flatnonzero(hidden)
+        axes.plot(x, hidden[x], "^", color=MARK, markersize=6, label="true size of the\noverflowing operation")
+    where = " and ".join(side.upper() for side in SIDES if any(bad[side]))
+    _nonfinite_lane(axes, [a or b for a, b in zip(*bad.values())], f"inf or NaN in {where}")
+
+
+def _heatmap(axes: Axes, comparison: Comparison, layers: list[Column], wide: bool) -> None:
+    tokens = comparison.seen.alignment.tokens
+    grid = np.stack([column.errors for column in layers], axis=1)
+    size = math.ceil(len(tokens) / _MOST_HEAT_ROWS)
+    grid = np.fmax.reduceat(grid, np.arange(0, len(tokens), size))  # each bin keeps its worst
+    finite = grid[np.isfinite(grid) & (grid > 0)]
+    high = min(finite.max(), 10.0) if len(finite) else 1e-2
+    low = min(max(finite.min(), high * 1e-6), high / 10) if len(finite) else 1e-8
+    box = (-0.5, len(layers) - 0.5, len(grid) * size - 0.5, -0.5)
+    options: Any = {"aspect": "auto", "interpolation": "nearest", "extent": box}
+    colours = ERROR_COLOURS.with_extremes(bad="#d9dce0")
+    image = axes.imshow(grid.clip(low, high), cmap=colours, norm=LogNorm(low, high), **options)
+    spoiled = np.ma.masked_where(~np.isinf(grid), np.ones_like(grid))
+    axes.imshow(spoiled, cmap=ListedColormap([NONFINITE]), **options)
+    axes.set_title("Divergence by token" + (f" (the worst of each {size})" if size > 1 else ""))
+    runs = [(token.prompt, token.stream, token.phase) for token in tokens]
+    starts = [n for n, run in enumerate(runs) if n == 0 or run != runs[n - 1]]
+    several = len({token.prompt for token in tokens}) > 1
+    ticks: dict[int, str] = {}
+    for n in sorted([*starts, *range(0, len(tokens), max(1, len(tokens) // 4))], key=lambda n: n not in starts):
+        if all(abs(n - other) >= len(tokens) / 9 for other in ticks):
+            token = tokens[n]
+            part = "enc " if token.stream == "encoder" else "decode " * (token.phase == "decode" and n in starts)
+            ticks[n] = f"{f'p{token.prompt} ' if several else ''}{part}{token.position}"
+    for n in starts[1:24]:
+        axes.axhline(n - 0.5, color="white", linewidth=1)
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.set_ylabel("token position")
+    place = (1.03, 0.0, 0.018, 0.62) if wide else (1.02, 0.0, 0.025, 1.0)
+    bar = axes.figure.colorbar(image, cax=axes.inset_axes(place))
+    plain_log_axis(bar.ax.yaxis)
+    for present, colour, label in ((np.isinf, NONFINITE, "inf or NaN"), (np.isnan, "#d9dce0", "no such token")):
+        if present(grid).any():
+            axes.plot([], [], "s", color=colour, markersize=8, label=label)
+
+
+def _mark(panels: list[Axes], comparison: Comparison, layers: list[Column]) -> None:
+    index, verdict = marked(comparison, layers), comparison.verdict
+    if index is None:
+        return
+    for axes in panels:
+        axes.axvspan(index - 0.5, index + 0.5, facecolor="none", edgecolor=MARK, linewidth=2, zorder=5, gid="culprit")
+    word = {"collapse": "first collapse", "diverge": "first fault", "failed": "failed"}
+    word_for = word.get(verdict.status) if verdict.kind else "first suspect"
+    share = (index + 0.5) / len(layers)
+    panels[0].annotate(
+        f"{word_for}: {layers[index].title}",
+        (index, 1),
+        (0, 12),
+        xycoords=panels[0].get_xaxis_transform(),
+        textcoords="offset points",
+        ha="left" if share < 0.2 else "right" if share > 0.8 else "center",
+        color="white",
+        fontweight="bold",
+        fontsize=10.5,
+        bbox={"boxstyle": "round,pad=0.35", "facecolor": MARK, "edgecolor": "none"},
+        arrowprops={"arrowstyle": "-|>", "color": MARK, "linewidth": 2, "relpos": (0.0 if share < 0.2 else 1.0 if share > 0.8 else 0.5, 0)},
+    )
+
+
+def draw(comparison: Comparison, wide: bool = True) -> Figure:
+    """The narrow form is for a phone: its legends sit under the panels."""
+    with matplotlib.style.context(["default", STYLE]):
+        layers = columns(comparison)
+        painters = [_divergence, *([_added] if comparison.evidence.added else []), _magnitude]
+        size = (9.6, 1.6 * len(painters) + 2.6) if wide else (4.6, 2.2 * len(painters) + 3.2)
+        figure = NotebookFigure(size, layout="constrained")
+        lines = [wording.headline(comparison), *comparison.verdict.labels]
+        title = "\n".join(textwrap.fill(printable(line), 96 if wide else 44) for line in lines)
+        figure.suptitle(title, x=0.01, ha="left", fontsize=11, color=INK)
+        panels = list(figure.subplots(len(painters) + 1, sharex=True))
+        if not layers:
+            panels[0].text(0.5, 0.5, "Nothing was recorded.", ha="center", color=MUTED)
+            for axes in panels:
+                axes.set_axis_off()
+            return figure
+        for painter, axes in zip(painters, panels):
+            painter(axes, comparison, layers)
+        if comparison.seen.alignment.tokens:
+            _heatmap(panels[-1], comparison, layers, wide)
+        _mark(panels, comparison, layers)
+        _finish(panels, layers, marked(comparison, layers), wide)
+        return figure
+
+
+def _finish(panels: list[Axes], layers: list[Column], mark: int | None, wide: bool) -> None:
+    step = math.ceil(len(layers) / (20 if wide else 8))
+    ticks: list[int] = []
+    for n in [mark, 0, len(layers) - 1, *range(1, len(layers), step)]:
+        if n is not None and all(abs(n - other) >= step for other in ticks):
+            ticks.append(n)
+    panels[-1].set_xticks(sorted(ticks), [printable(layers[n].label) for n in sorted(ticks)])
+    panels[-1].set_xlim(-0.5, len(layers) - 0.5)
+    panels[-1].set_xlabel("layer")
+    for axes in panels:
+        axes.tick_params(labelbottom=True)
+        room = 32 if axes is panels[0] and mark is not None else None  # for the mark's label
+        axes.set_title(textwrap.fill(axes.get_title("left"), 80 if wide else 42), pad=room)
+        if axes.get_legend_handles_labels()[0] and wide:
+            axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1.05))
+        elif axes.get_legend_handles_labels()[0]:
+            drop = -0.32 if axes is panels[-1] else -0.18
+            axes.legend(loc="upper left", bbox_to_anchor=(-0.05, drop), ncols=2)

@@ -1,0 +1,74 @@
+"""A comparison as terminal text and as JSON."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from dataclasses import asdict
+
+from workbench import __version__
+from workbench.analysis.comparison import Comparison
+from workbench.base.privacy import Scrubber
+from workbench.base.text import count, printable, strict_json
+from workbench.analysis.ranges import Ranges
+from workbench.trace.reader import Trace
+from workbench.views import wording
+
+_MOST_LINES = 5
+
+
+def terminal_text(comparison: Comparison) -> str:
+    verdict, evidence = comparison.verdict, comparison.evidence
+    lines = [wording.headline(comparison), ""]
+    lines += textwrap.wrap(verdict.summary, 100, break_long_words=False, break_on_hyphens=False)
+    lines += [f"Label: {label}" for label in verdict.labels]
+    others = wording.other_findings(comparison)
+    lines += [f"Also: {text}" for text in others[:_MOST_LINES]]
+    if len(others) > _MOST_LINES:
+        lines.append(f"Also: {len(others) - _MOST_LINES} more, listed in the report.")
+    for text in wording.texts(comparison)[:_MOST_LINES]:
+        lines += ["", f"Prompt {text.index}: {textwrap.shorten(repr(text.prompt), 200)}"]
+        lines += [f"  A: {text.a!r}", f"  B: {text.b!r}"]
+    extras = [f"Note: {note}" for note in wording.notes(comparison)]
+    extras += [f"Not run: {c.name} ({c.detail})" for c in evidence.checks if not c.ran]
+    lines += ["", *extras] if extras else []
+    lines += ["", str(evidence.cure)] if evidence.cure else []
+    return printable("\n".join(lines))
+
+
+def capture_text(trace: Trace) -> str:
+    steps = count(len(trace.manifest.steps), "step")
+    lines = [f"Wrote {trace.path}: {count(len(trace.sites), 'site')} over {steps}."]
+    lines += [f"Label: {label}" for label in trace.manifest.labels]
+    if trace.failed:
+        lines.append(f"failed ({trace.manifest.outcome.stage}): {trace.manifest.outcome.error}")
+    risks = Ranges(trace).past_fp16
+    if risks:
+        lines.append(wording.fp16_warning(risks))
+    return printable("\n".join(lines))
+
+
+def as_json(comparison: Comparison) -> str:
+    seen, evidence = comparison.seen, comparison.evidence
+    facts = {
+        "workbench": __version__,
+        "verdict": asdict(comparison.verdict),
+        "findings": [asdict(finding) for finding in evidence.findings],
+        "harm": asdict(seen.harm) if seen.harm else None,
+        "overflows": [asdict(op) for op in evidence.overflows],
+        "fp16_overflows": wording.fp16_risks(comparison),
+        "unrepeatable": [asdict(finding) for finding in evidence.unrepeatable],
+        "checks": [asdict(check) for check in evidence.checks],
+        "notes": wording.notes(comparison),
+        "settings": [asdict(setting) for setting in seen.settings],
+        "outcomes": {side: asdict(t.manifest.outcome) for side, t in seen.traces.items()},
+        "unmatched": [site.module.name for site in seen.sites if site.divergence is None],
+    }
+    document = {
+        **Scrubber().data(facts),
+        "cure": asdict(evidence.cure) if evidence.cure else None,
+        "texts": [asdict(text) for text in wording.texts(comparison)],
+        "command": comparison.command,
+        "sites": [{k: None if v != v else v for k, v in row.items()} for row in comparison.rows()],
+    }
+    return json.dumps(strict_json(document), indent=1, allow_nan=False) + "\n"

@@ -1,0 +1,85 @@
+"""The phrases that every view of a comparison shares."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.analysis.comparison import Comparison
+from workbench.analysis.findings import SideName
+from workbench.analysis.tolerances import compute_dtype
+from workbench.analysis.verdict import statement
+from workbench.base.text import count, listing, module_name, number
+from workbench.trace.reader import Trace
+
+
+@dataclass(frozen=True)
+class Text:
+    index: int
+    prompt: Any
+    a: str
+    b: str
+
+
+def headline(comparison: Comparison) -> str:
+    """'collapse: overflow in B at gpt_neox.layers.5.attention'."""
+    verdict = comparison.verdict
+    if verdict.status == "agree":
+        return "agree: no fault found"
+    side = {"a": "in A", "b": "in B", "both": "in both sides"}.get(verdict.side or "")
+    where = None if verdict.module is None else f"at {module_name(verdict.module)}"
+    if verdict.kind is None and where:
+        return f"{verdict.status}: first suspect {where}"
+    return f"{verdict.status}: {' '.join(filter(None, (verdict.kind, side, where)))}".rstrip(": ")
+
+
+def side_name(comparison: Comparison, side: SideName) -> str:
+    """'B: float16, eager': the dtype, and whatever else differs."""
+    trace = comparison.seen.traces[side]
+    words = [compute_dtype(trace) if trace.sites else trace.manifest.requested.get("dtype", "")]
+    for setting in comparison.seen.settings:
+        value = getattr(setting, side)
+        if setting.group == "in effect" and setting.differs and value and setting.name != "dtype":
+            bare = setting.name in ("attention", "engine", "kernel", "device")
+            words.append(value if bare else f"{setting.name}={value}")
+    return f"{side.upper()}: {', '.join(filter(None, words))}".rstrip(": ")
+
+
+def _generated(trace: Trace, index: int) -> str:
+    sequences = trace.manifest.sequences
+    if index >= len(sequences) or not sequences[index].free_ids:
+        return "(nothing was generated)"
+    sequence = sequences[index]
+    return f"token ids {list(sequence.free_ids)}" if sequence.text is None else sequence.text
+
+
+def texts(comparison: Comparison) -> list[Text]:
+    a, b = comparison.seen.a, comparison.seen.b
+    sequences = max(a.manifest.sequences, b.manifest.sequences, key=len)
+    return [Text(i, s.prompt, _generated(a, i), _generated(b, i)) for i, s in enumerate(sequences)]
+
+
+def other_findings(comparison: Comparison) -> list[str]:
+    return [statement(comparison.seen, finding) for finding in comparison.evidence.findings[1:]]
+
+
+def fp16_risks(comparison: Comparison) -> dict[str, float]:
+    ranges = comparison.seen.ranges
+    return {**ranges["b"].past_fp16, **ranges["a"].past_fp16}
+
+
+def fp16_warning(risks: dict[str, float]) -> str:
+    return (
+        f"{count(len(risks), 'site')} would overflow in float16, with values up to "
+        f"{number(max(risks.values()))}: {listing(map(module_name, risks), 4)}."
+    )
+
+
+def notes(comparison: Comparison) -> list[str]:
+    found, seen = list(comparison.evidence.notes), comparison.seen
+    if risks := fp16_risks(comparison):
+        found.append(fp16_warning(risks))
+    unmatched = [module_name(site.module.name) for site in seen.sites if site.divergence is None]
+    if unmatched and not (seen.a.failed or seen.b.failed):
+        found.append(f"{count(len(unmatched), 'site')} could not be matched: {listing(unmatched, 4)}.")
+    return found
