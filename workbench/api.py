@@ -120,7 +120,9 @@ def fp16_overflows(side: Any, **options: Any) -> pd.DataFrame:
     """
     trace = capture(side, **options)
     if trace.failed:
-        raise UsageError(f"The run failed ({trace.manifest.outcome.error}). Use one that completes.")
+        raise UsageError(
+            f"The run failed ({trace.manifest.outcome.error}). Use one that completes."
+        )
     rows = [
         (name, trace.modules[name].layer, size, size / limits("float16").max)
         for name, size in Ranges(trace).past_fp16.items()

@@ -99,7 +99,13 @@ def _parser() -> argparse.ArgumentParser:
     add = command("compare", _compare, "compare B with A", _run_options, _verdict_options)
     add("--a", required=True, metavar="SIDE", help="the reference")
     add("--b", required=True, metavar="SIDE", help="the side under test")
-    add = command("audit", _audit, "compare a side with its checkpoint in float32", _run_options, _verdict_options)
+    add = command(
+        "audit",
+        _audit,
+        "compare a side with its checkpoint in float32",
+        _run_options,
+        _verdict_options,
+    )
     add("--config", required=True, metavar="SIDE")
     add = command("capture", _capture, "record one side as a trace", _run_options)
     add("--config", required=True, metavar="SIDE")
@@ -135,7 +141,7 @@ def _write(result: Result, args: argparse.Namespace) -> None:
 
 
 def _conclude(result: Result, args: argparse.Namespace) -> int:
-    """The verdict is shown and saved first, so that stopping the search for a cure loses nothing."""
+    """The verdict is shown and saved first, so that stopping the search loses nothing."""
     _say(repr(result))
     _write(result, args)
     if result.cure_loads:

@@ -77,7 +77,15 @@ class Result:
     def table(self) -> pd.DataFrame:
         """A row for each site, in execution order. docs/verdicts.md lists the columns."""
         rows = self._comparison.rows()
-        required = ["module", "layer", "error", "max_abs_a", "max_abs_b", "nonfinite_a", "nonfinite_b"]
+        required = [
+            "module",
+            "layer",
+            "error",
+            "max_abs_a",
+            "max_abs_b",
+            "nonfinite_a",
+            "nonfinite_b",
+        ]
         return pd.DataFrame(rows, columns=None if rows else required).astype({"layer": "Int64"})
 
     def inside(self, module: str | None = None, side: str | None = None) -> pd.DataFrame:
@@ -120,7 +128,11 @@ class Result:
         if budget is not None:
             whole_number("budget", budget, 0)
         evidence, obstacle = self._case.evidence, self._cure.obstacle()
-        search = CureSearch(self.harm, (), 0, obstacle=obstacle) if obstacle else self._cure.search(budget)
+        search = (
+            CureSearch(self.harm, (), 0, obstacle=obstacle)
+            if obstacle
+            else self._cure.search(budget)
+        )
         detail = obstacle or f"{count(len(search.cures), 'cure')} in {count(search.loads, 'load')}"
         evidence.checks[:] = [check for check in evidence.checks if check.name != "Intervention"]
         evidence.checks.append(Check("Intervention", bool(search.trials), detail))

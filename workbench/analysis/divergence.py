@@ -20,7 +20,7 @@ def norms(rows: torch.Tensor) -> torch.Tensor:
     quick = torch.linalg.vector_norm(rows, dim=-1).double()
     if rows.dtype == torch.float64 or bool(((quick < 1e18) & (quick > 1e-15)).all()):
         return quick
-    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
 
 
 def widen(rows: torch.Tensor) -> torch.Tensor:
@@ -57,7 +57,7 @@ class Divergence:
 
     @property
     def measured(self) -> np.ndarray:
-        return self.errors[~np.isnan(self.errors)]  # type: ignore[no-any-return]
+        return self.errors[~np.isnan(self.errors)]
 
     @property
     def worst(self) -> float:

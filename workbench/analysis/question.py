@@ -75,7 +75,7 @@ def quantisation(trace: Trace) -> Any:
 
 
 def is_lossy_by_choice(a: Trace, b: Trace) -> bool:
-    """Whether the sides differ by a quantisation, of weights or cache, that one of them declares."""
+    """Whether the sides differ by a declared quantisation, of weights or of the cache."""
     caches = {t.manifest.effective.get("kv_cache_dtype", "auto") for t in (a, b)}
     digests = {t.manifest.model.checkpoint_digest for t in (a, b)}
     quantised = [bool(quantisation(t)) for t in (a, b)]

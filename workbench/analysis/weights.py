@@ -6,7 +6,7 @@ import math
 
 from workbench.analysis.findings import Finding, SideName, at_module
 from workbench.analysis.tolerances import SAME_SKETCH, SKETCH_ROUNDING, unit_roundoff
-from workbench.base.text import listing, percent
+from workbench.base.text import percent
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Sketch
 

@@ -20,9 +20,7 @@ _SPELLINGS = {
 
 def dimension(config: Mapping[str, Any], name: str) -> int | None:
     text = config.get("text_config")
-    values = (
-        (text if isinstance(text, Mapping) else config).get(key) for key in _SPELLINGS[name]
-    )
+    values = ((text if isinstance(text, Mapping) else config).get(key) for key in _SPELLINGS[name])
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 

@@ -39,4 +39,4 @@ class TensorFiles:
         # Opened anew each time: pages of a mapping that stays open count as our memory.
         with safe_open(self.entries[name].file, "pt") as file:
             tensor = file.get_tensor(name) if index is None else file.get_slice(name)[index]
-        return tensor  # type: ignore[no-any-return]
+        return tensor

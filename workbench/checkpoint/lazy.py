@@ -98,7 +98,9 @@ class LazyModel:
                 if stored and self.weights.has(full(name)):
                     buffer = self.weights.read(full(name)).to(buffer.dtype)
                 module._buffers[name] = buffer.to(self.device)
-        if any(p is not None and not self.weights.has(full(n)) for n, p in module._parameters.items()):
+        if any(
+            p is not None and not self.weights.has(full(n)) for n, p in module._parameters.items()
+        ):
             self.unknown.add(prefix)
         module._parameters = OnDemand(placeholders, fetch)
         if prefix not in self.unknown and is_linear(module):

@@ -20,13 +20,13 @@ def quiet_transformers() -> Iterator[None]:
 
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.ERROR)
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
         if bars:
-            logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+            logging.enable_progress_bar()
 
 
 def load_config(folder: Any) -> Any:
@@ -72,7 +72,7 @@ def empty_model(config: Any, attention: str = "eager", model_class: Any = None) 
             model = auto_class(config).from_config(config, trust_remote_code=False, **options)
         else:
             model = model_class._from_config(config, **options)
-    return model.eval()  # type: ignore[no-any-return]
+    return model.eval()
 
 
 def empty_copy(model: nn.Module) -> nn.Module:

@@ -56,7 +56,7 @@ def _conversions(skeleton: nn.Module) -> tuple[list[Any], list[str]]:
     """transformers' own rules for this model: renamings, and the weights that it assembles."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    rules = get_model_conversion_mapping(skeleton)  # type: ignore[arg-type]
+    rules = get_model_conversion_mapping(skeleton)
     assembled = [p for r in rules if getattr(r, "operations", None) for p in r.target_patterns]
     return [rule for rule in rules if not getattr(rule, "operations", None)], assembled
 

@@ -15,7 +15,9 @@ from workbench.trace.reader import Trace
 def float32_side(side: Side, trace: Trace, device: torch.device) -> Side:
     """It runs in this process and never holds the model, so it fits wherever the side did."""
     folder = checkpoint_of(side, trace)
-    config = Config(model=side.model_name if folder else None, dtype="float32", layers=side.config.layers)
+    config = Config(
+        model=side.model_name if folder else None, dtype="float32", layers=side.config.layers
+    )
     # With a checkpoint, the live weights are what is being audited, not the reference.
     source = Side(config.replace(model=str(folder)), trace=trace) if folder else side
     try:

@@ -37,7 +37,11 @@ def _finding(replay: Replay, judgement: Judgement) -> Finding:
     record = first.record
     sizes = f"{percent(judgement.error)} off, where rounding allows {percent(judgement.allowed)}"
     if not record.is_float:
-        what = "gives wrong indices" if record.io == "out" else f"passes wrong indices to {record.module}"
+        what = (
+            "gives wrong indices"
+            if record.io == "out"
+            else f"passes wrong indices to {record.module}"
+        )
     elif record.io == "in":
         what = f"hands {record.module.rpartition('.')[2]} a value that is {sizes}"
     else:
@@ -72,7 +76,7 @@ def _integer_offset(replay: Replay, pair: Pair) -> Explanation | None:
 
 
 def _fewer_bits(replay: Replay, judgement: Judgement, case: Case) -> Explanation | None:
-    """Run the sound module in a coarser dtype, or with its tables rounded, and see if it matches."""
+    """Run the sound module in a coarser dtype, or with its tables rounded, and compare."""
     for dtype in (torch.bfloat16, torch.float16):
         variants = []
         if judgement.module in replay.with_tables:

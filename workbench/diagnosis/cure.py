@@ -64,7 +64,9 @@ class Cure:
         """Single changes to the configuration, the likeliest first."""
         if self.side.module is not None:
             return []
-        ours, theirs = (self.case.seen.traces[s].manifest.effective for s in (self.name, self.other))
+        ours, theirs = (
+            self.case.seen.traces[s].manifest.effective for s in (self.name, self.other)
+        )
         wanted = self.case.sides[self.other].config
         changes: list[dict[str, Any]] = []
         for key in _SWITCHES if ours.get("engine") == theirs.get("engine") else ():
@@ -102,7 +104,9 @@ class Cure:
             changed = dataclasses.replace(self.side, config=self.side.config.replace(**change))
             with changed.session(f"cure {text}") as session:
                 trial = self._try(session, changed, text)
-            trials.append(dataclasses.replace(trial, recipe=self._command(self.name, changed.config)))
+            trials.append(
+                dataclasses.replace(trial, recipe=self._command(self.name, changed.config))
+            )
         if self._can_repair_modules() and loads + repair_loads <= budget:
             loads += repair_loads
             trials += self._repair_modules()
@@ -166,7 +170,9 @@ class Cure:
 
     def _recipe(self, method: str, names: list[str]) -> str | None:
         if method == "replace":
-            return f"for name in {names!r}:\n    model.set_submodule(name, sound.get_submodule(name))"
+            return (
+                f"for name in {names!r}:\n    model.set_submodule(name, sound.get_submodule(name))"
+            )
         return f"import workbench as wb\nwb.keep_in_fp32(model, {names!r})"
 
     def _try(self, session: Session, side: Side, change: str, **repairs: Any) -> Trial:

@@ -121,7 +121,9 @@ def _permuted(case: Case) -> Explanation | None:
     ours, theirs = ((x / scale).T for x in (case.actual, case.expected))
     source = torch.cat([torch.cdist(part, theirs).argmin(1) for part in ours.split(1024)])
     own = torch.arange(width)
-    source = torch.where((ours - theirs).norm(dim=1) <= 2 * (ours - theirs[source]).norm(dim=1), own, source)
+    source = torch.where(
+        (ours - theirs).norm(dim=1) <= 2 * (ours - theirs[source]).norm(dim=1), own, source
+    )
     if not case.fits(case.expected[:, source]):
         return None
     repeated = len(source.unique()) < 0.99 * width
@@ -158,7 +160,8 @@ def _bad_inputs(case: Case) -> Explanation | None:
         return None
     scale = case.expected.norm(dim=1, keepdim=True).clamp(min=1e-30)
     inputs, gap = case.inputs / scale, case.gap / scale
-    rest, free, chosen = gap, inputs, []
+    rest, free = gap, inputs
+    chosen: list[int] = []
     for _ in range(min(_MOST_BAD_INPUTS, len(gap) // _FEWEST_ROWS)):
         unit = free / free.norm(dim=0).clamp(min=1e-30)
         gain = ((rest @ rest.T @ unit) * unit).sum(0)
@@ -168,7 +171,9 @@ def _bad_inputs(case: Case) -> Explanation | None:
         rest, free = (x - direction @ (direction.T @ x) for x in (rest, free))
         if rest.norm() < 0.2 * gap.norm() and case.fits(case.actual - rest * scale):
             columns = f"{count(len(chosen), 'input channel')} (columns)"
-            return Explanation("arithmetic", f"The error comes from {columns}: {listing(sorted(chosen))}")
+            return Explanation(
+                "arithmetic", f"The error comes from {columns}: {listing(sorted(chosen))}"
+            )
     return None
 
 

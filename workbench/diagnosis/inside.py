@@ -45,7 +45,9 @@ def overflow_survey(replay: Replay, clean: Trace, large: Collection[str]) -> lis
     """
     judged = [name for name, module in clean.modules.items() if not module.leaf or name in large]
     lazy = replay.model(replay.dtype, replay.attention)
-    run = PinnedRun(clean, lazy, lambda pairs: None, judged, watch=[ROOT], title=replay.side.upper())
+    run = PinnedRun(
+        clean, lazy, lambda pairs: None, judged, watch=[ROOT], title=replay.side.upper()
+    )
     return worst_overflows(run.run().operations)
 
 

@@ -67,7 +67,9 @@ class Measurer:
         excused = {p for p in set(rows.prompt) if self._births.excuses(record, p)}
         if not excused and not any(rows.padding):
             return torch.ones(len(rows.padding), dtype=torch.bool)
-        return torch.tensor([not pad and p not in excused for p, pad in zip(rows.prompt, rows.padding)])
+        return torch.tensor(
+            [not pad and p not in excused for p, pad in zip(rows.prompt, rows.padding)]
+        )
 
     def rows(self, record: Record, tensor: torch.Tensor) -> torch.Tensor:
         own = self._own_shard_only and record.shard is not None
@@ -96,7 +98,7 @@ class Measurer:
         return measured
 
     def _choices(self, pair: Pair, scores: list[Pair]) -> Measured:
-        """Integers must be equal, except that experts are a set, and near ties may go either way."""
+        """Integers must be equal, except that experts are a set and near ties go either way."""
         ours, theirs = (self.rows(pair.record, x).long() for x in (pair.recorded, pair.computed))
         counted = self.counted(pair.record)
         wrong = (ours != theirs).any(-1) & counted
@@ -123,6 +125,8 @@ class Measurer:
             return None
         for candidate in candidates:
             rows = as_rows(candidate.computed, candidate.record)
-            if len(rows) == len(choices) and rows.shape[1] > max(choices.shape[1], choices.max()):
+            if len(rows) == len(choices) and rows.shape[1] > max(
+                choices.shape[1], int(choices.max())
+            ):
                 return widen(rows)
         return None

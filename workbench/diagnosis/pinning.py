@@ -150,7 +150,9 @@ class PinnedRun:
                 return tensor
             if self._is_judged(record.owner):
                 pairs.append(Pair(record, recorded, tensor.cpu().reshape(recorded.shape)))
-            return self._pinned(record, recorded.reshape(tensor.shape), tensor.dtype, tensor)
+            # A float32 table can widen a 16-bit model's values, where the side had cast it too.
+            dtype = recorded.dtype if recorded.dtype == self.lazy.dtype else tensor.dtype
+            return self._pinned(record, recorded.reshape(tensor.shape), dtype, tensor)
 
         self._watcher.paused = True
         try:

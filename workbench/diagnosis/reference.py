@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,10 +13,17 @@ from torch import nn
 
 from workbench.analysis.findings import SideName
 from workbench.analysis.question import quantisation
+from workbench.base.text import strict_json
 from workbench.checkpoint.lazy import LazyModel, tiles
 from workbench.checkpoint.locate import checkpoint_digest, folder_at_hand
 from workbench.checkpoint.skeleton import empty_copy, empty_model, load_config
-from workbench.checkpoint.weights import ALL, CheckpointWeights, LiveWeights, Weights, stored_tensors
+from workbench.checkpoint.weights import (
+    ALL,
+    CheckpointWeights,
+    LiveWeights,
+    Weights,
+    stored_tensors,
+)
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
 
@@ -160,7 +168,9 @@ class Reference:
         for trace in self.traces.values():
             scheme = quantisation(trace)
             if scheme:
-                raise NoReferenceError(f"{scheme.get('quant_method')} weights cannot be dequantised")
+                raise NoReferenceError(
+                    f"{scheme.get('quant_method')} weights cannot be dequantised"
+                )
 
 
 def _as_recorded(config: Any, trace: Trace) -> Any:
@@ -169,10 +179,11 @@ def _as_recorded(config: Any, trace: Trace) -> Any:
     A trace is not trusted, so only plain fields that the config already has are taken from it.
     """
     stored, recorded = config.to_dict(), trace.manifest.model.config
+    as_in_a_trace = json.loads(json.dumps(strict_json(stored), default=str))
     changes = {
         key: value
         for key, value in recorded.items()
-        if key in stored and stored[key] != value and not key.startswith("_")
+        if key in stored and as_in_a_trace[key] != value and not key.startswith("_")
         if key not in ("auto_map", "model_type", "quantization_config", "id2label", "label2id")
         if "implementation" not in key and "dtype" not in key and "version" not in key
     }

@@ -96,7 +96,9 @@ class Replay:
 
     def run(self, lazy: LazyModel, visit: Any, judged: Any, **options: Any) -> Any:
         title = self.side.upper()
-        return PinnedRun(self.trace, lazy, visit, judged, self.rank or 0, title=title, **options).run()
+        return PinnedRun(
+            self.trace, lazy, visit, judged, self.rank or 0, title=title, **options
+        ).run()
 
     def judge(self) -> dict[str, Judgement]:
         screen = self.model(torch.float32)
@@ -132,9 +134,9 @@ class Replay:
         judgement.measured += measured
         record, logits = pairs[0].record, self.trace.logits
         is_head = record.io == "out" and record.stream == "decoder" and record.is_float
+        is_head = is_head and self.trace.modules[record.module].layer is None
         if is_head and logits and row_width(record) == row_width(logits[0]):
-            if self.trace.modules[record.module].layer is None:
-                judgement.local_kl.append(self._local_kl(pairs[0]))
+            judgement.local_kl.append(self._local_kl(pairs[0]))
 
     def _local_kl(self, pair: Pair) -> torch.Tensor:
         """At the head, an error that is small beside the logits can do all the harm."""

@@ -33,16 +33,19 @@ def lost_precision(
     local = added[head].local_kl or 0.0
     if local >= _MOST_OF_THE_HARM * seen.harm.kl:
         size = seen.ranges[side].site(head).max_abs
-        what = f"costs a KL of {number(local)} by rounding alone, though no module is wrong for its dtype"
-        why = f"Its logits reach {number(size)}, where {dtype} steps by {number(_spacing(size, dtype))}"
+        what = f"costs a KL of {number(local)} by rounding alone, with no module wrong for {dtype}"
+        step = number(_spacing(size, dtype))
+        why = f"Its logits reach {number(size)}, where {dtype} steps by {step}"
         return [at_module(trace, side, head, "precision", what, why)]
     worst = max(a.typical for a in added.values())
     name = next(name for name, a in added.items() if a.typical >= worst / 2)
-    what = f"is the first to lose much by rounding, {percent(added[name].typical)} of a typical token"
+    what = (
+        f"is the first to lose much by rounding, {percent(added[name].typical)} of a typical token"
+    )
     why = f"No module is wrong for its dtype: {dtype} is too coarse for this model"
     return [at_module(trace, side, name, "precision", what, why)]
 
 
 def _spacing(value: float, dtype: str) -> float:
     """The distance between neighbouring numbers of `dtype` near `value`."""
-    return float(t.limits(dtype).eps) * 2 ** max(int(value).bit_length() - 1, 0)
+    return float(t.limits(dtype).eps * 2 ** max(int(value).bit_length() - 1, 0))

@@ -36,7 +36,9 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
         # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
         if gap > (t.SAME_SKETCH if at_fault else _rounding(recorded)):
             size = f"by roughly {percent(gap)}" if gap < 1e30 else "altogether"
-            findings += weight_finding(trace, side, name, f"{name} differs from the reference {size}")
+            findings += weight_finding(
+                trace, side, name, f"{name} differs from the reference {size}"
+            )
     return findings
 
 

@@ -9,7 +9,15 @@ from pathlib import Path
 
 import torch
 
-_PACKAGES = ("transformers", "tokenizers", "accelerate", "gptqmodel", "vllm", "triton", "flash_attn")
+_PACKAGES = (
+    "transformers",
+    "tokenizers",
+    "accelerate",
+    "gptqmodel",
+    "vllm",
+    "triton",
+    "flash_attn",
+)
 
 
 def _first_match(path: str, pattern: str) -> str | None:

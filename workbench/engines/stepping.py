@@ -10,13 +10,17 @@ import torch
 from torch import nn
 
 from workbench.base.errors import UsageError, suggest
-from workbench.trace.schema import Rows, Step
+from workbench.trace.schema import Phase, Rows, Step
 
 KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+_PREFILL: tuple[Phase, ...] = ("prefill",)
+_DECODE: tuple[Phase, ...] = ("decode",)
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-def prefill_rows(prompts: Sequence[int], ids: Sequence[Sequence[int]], pad: int, left: bool) -> Rows:
+def prefill_rows(
+    prompts: Sequence[int], ids: Sequence[Sequence[int]], pad: int, left: bool
+) -> Rows:
     width = max(len(tokens) for tokens in ids)
     cells = []
     for prompt, tokens in zip(prompts, ids):
@@ -24,7 +28,7 @@ def prefill_rows(prompts: Sequence[int], ids: Sequence[Sequence[int]], pad: int,
         filler = [(prompt, 0, pad, True)] * (width - len(tokens))
         cells += filler + real if left else real + filler
     prompt_of, position, token, padding = zip(*cells)
-    return Rows((len(ids), width), prompt_of, position, token, padding, ("prefill",) * len(cells))
+    return Rows((len(ids), width), prompt_of, position, token, padding, _PREFILL * len(cells))
 
 
 def decode_rows(previous: Rows, tokens: Sequence[int]) -> Rows:
@@ -37,7 +41,7 @@ def decode_rows(previous: Rows, tokens: Sequence[int]) -> Rows:
         positions,
         tuple(tokens),
         (False,) * batch,
-        ("decode",) * batch,
+        _DECODE * batch,
     )
 
 
@@ -46,7 +50,7 @@ def kv_storage_dtype(name: str | None) -> torch.dtype | None:
         return None
     if name.lower() not in KV_DTYPES:
         raise UsageError(f"Unknown kv_cache_dtype {name!r}. {suggest(name, ['auto', *KV_DTYPES])}")
-    return getattr(torch, KV_DTYPES[name.lower()])  # type: ignore[no-any-return]
+    return getattr(torch, KV_DTYPES[name.lower()])
 
 
 def _rounding_cache(config: Any, dtype: torch.dtype) -> Any:
@@ -57,7 +61,7 @@ def _rounding_cache(config: Any, dtype: torch.dtype) -> Any:
         raise NotImplementedError("An fp8 KV cache is available for decoder-only models.")
     limit = torch.finfo(dtype).max
 
-    class RoundingCache(DynamicCache):
+    class RoundingCache(DynamicCache):  # type: ignore[misc]
         def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
             keys, values = (t.clamp(-limit, limit).to(dtype).to(t.dtype) for t in (keys, values))
             return super().update(keys, values, *args, **kwargs)
@@ -68,8 +72,10 @@ def _rounding_cache(config: Any, dtype: torch.dtype) -> Any:
 def takes_cache(model: nn.Module) -> bool:
     """Whether this is a transformers-style model, as opposed to a plain ids-to-logits module."""
     parameters = inspect.signature(type(model).forward).parameters
-    return hasattr(model, "config") and "input_ids" in parameters and (
-        any(name in parameters for name in _CACHE_NAMES) or "kwargs" in parameters
+    return (
+        hasattr(model, "config")
+        and "input_ids" in parameters
+        and (any(name in parameters for name in _CACHE_NAMES) or "kwargs" in parameters)
     )
 
 
@@ -103,7 +109,7 @@ class Stepper:
         rows = step.streams["decoder"]
         with torch.no_grad():
             if self._plain:
-                return _logits(self._model(self._grid(rows, rows.token)))
+                return _logits(self._model(self._grid(rows, rows.token)), rows)
             if step.batch != self._batch:
                 self._start(step)
             output = self._model(**self._arguments(step), use_cache=True, return_dict=True)
@@ -112,7 +118,7 @@ class Stepper:
             self._carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
         if rows.phase[0] == "decode" and not any(n in self._carried for n in _CACHE_NAMES):
             raise RuntimeError("The model returned no KV cache. Run it with cache=off.")
-        return _logits(output)
+        return _logits(output, rows)
 
     def _start(self, step: Step) -> None:
         self._batch, self._carried, self._seen = step.batch, {}, None
@@ -131,14 +137,14 @@ class Stepper:
         mask = self._mask(rows)
         self._seen = mask if self._seen is None else torch.cat([self._seen, mask], dim=1)
         # A recurrent model's mask covers the new tokens only.
-        recurrent = "cache_params" in self._carried
+        recurrent = not hasattr(self._model.config, "num_attention_heads")
         arguments = {"input_ids": ids, "attention_mask": mask if recurrent else self._seen}
         if "position_ids" in self._parameters:
             arguments["position_ids"] = self._grid(rows, rows.position)
         return {**arguments, **self._carried}
 
 
-def _logits(output: Any) -> torch.Tensor:
+def _logits(output: Any, rows: Rows) -> torch.Tensor:
     if isinstance(output, dict):
         output = output.get("logits")
     elif isinstance(output, (tuple, list)):
@@ -147,5 +153,9 @@ def _logits(output: Any) -> torch.Tensor:
         raise UsageError(
             "The model gives no logits of shape [batch, tokens, vocabulary]. "
             "Pass one with its language-model head, such as AutoModelForCausalLM loads."
+        )
+    if output.shape[:2] != rows.shape:
+        raise RuntimeError(
+            f"The model gave logits for {output.shape[:2]} tokens, not {rows.shape}."
         )
     return output

@@ -176,8 +176,8 @@ class _Generation:
     def run(self, generator: Generator) -> None:
         generate = generator.cached if self.cached else generator.uncached
         count, free = self.task.new_tokens, {}
-        for self.run_number in range(self.task.repeats):
-            self.step_number = 0
+        for run in range(self.task.repeats):
+            self.run_number, self.step_number = run, 0
             for number, group in enumerate(self.groups):
                 batch = Batch(number, group, [self.sequences[i].prompt_ids for i in group])
                 forced: Any = [list(self.sequences[i].fed_ids) for i in group]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from functools import cached_property
@@ -23,9 +24,10 @@ _HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "subfolde
 def require_device(device: str | None) -> None:
     """Fail with the reason, where a library would quietly use the CPU."""
     if device == "lazy":
-        import torch._lazy.ts_backend
+        from torch._lazy import ts_backend
 
-        torch._lazy.ts_backend.init()  # type: ignore[no-untyped-call]
+        with contextlib.suppress(RuntimeError):  # a second call complains, and does no harm
+            ts_backend.init()
     elif device not in (None, "auto", "cpu"):
         needed, present = int(str(device).partition(":")[2] or 0) + 1, torch.cuda.device_count()
         if present < needed:

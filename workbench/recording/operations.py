@@ -1,4 +1,4 @@
-"""Follow the torch operations inside modules. It waits for the device at each one, so it is slow."""
+"""Follow the torch operations inside modules. Slow: it waits for the device at each one."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class OperationWatcher(TorchDispatchMode):
     """Lists the operations that run while one of `names`, or a module inside it, is running."""
 
     def __init__(self, model: nn.Module, names: Collection[str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.operations: list[Operation] = []
         self.step = 0
         self.paused = False
@@ -71,11 +71,11 @@ class OperationWatcher(TorchDispatchMode):
                 module.register_forward_pre_hook(partial(self._enter, name), prepend=True),
                 module.register_forward_hook(self._leave),
             ]
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        super().__exit__(*exception)
         for handle in self._handles:
             handle.remove()
 

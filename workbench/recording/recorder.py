@@ -139,7 +139,9 @@ class Recorder:
         unchanged = entry and entry[0]() is tensor and entry[1] == _version(tensor) is not None
         return entry[2] if entry and unchanged else None
 
-    def _tokens(self, io: str, slot: str, tensor: torch.Tensor) -> tuple[str | None, tuple[int, ...]]:
+    def _tokens(
+        self, io: str, slot: str, tensor: torch.Tensor
+    ) -> tuple[str | None, tuple[int, ...]]:
         call = self._stack[-1]
         stream = call.stream
         if call.name == ROOT and self._encoder is not None and io == "in":

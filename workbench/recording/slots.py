@@ -20,30 +20,25 @@ def map_tensors(value: Any, visit: Visit) -> Any:
     The first tensor is slot "0", whether it was passed by position or by name. The others go by
     their index or keyword, with dots for nesting. What did not change keeps its identity.
     """
-    seen = False
+    return _walk(value, "", visit, [])
 
-    def walk(item: Any, path: str) -> Any:
-        nonlocal seen
-        if isinstance(item, torch.Tensor):
-            slot, seen = (path if seen else PRIMARY), True
-            return visit(slot, item)
-        if not isinstance(item, (tuple, list, dict)):
-            return item
-        pairs = list(item.items() if isinstance(item, dict) else enumerate(item))
-        new = [walk(child, f"{path}.{key}" if path else str(key)) for key, child in pairs]
-        if all(after is before for after, (_, before) in zip(new, pairs)):
-            return item
-        if isinstance(item, dict):
-            rebuilt = copy.copy(item)
-            for (key, _), after in zip(pairs, new):
-                rebuilt[key] = after
-            return rebuilt
-        return type(item)(*new) if hasattr(item, "_fields") else type(item)(new)
 
-    try:
-        return walk(value, "")
-    finally:
-        del walk  # the closure refers to itself, and would keep tensors alive until a collection
+def _walk(item: Any, path: str, visit: Visit, seen: list[str]) -> Any:
+    if isinstance(item, torch.Tensor):
+        seen.append(path if seen else PRIMARY)
+        return visit(seen[-1], item)
+    if not isinstance(item, (tuple, list, dict)):
+        return item
+    pairs = list(item.items() if isinstance(item, dict) else enumerate(item))
+    new = [_walk(child, f"{path}.{key}".lstrip("."), visit, seen) for key, child in pairs]
+    if all(after is before for after, (_, before) in zip(new, pairs)):
+        return item
+    if isinstance(item, dict):
+        rebuilt = copy.copy(item)
+        for (key, _), after in zip(pairs, new):
+            rebuilt[key] = after
+        return rebuilt
+    return type(item)(*new) if hasattr(item, "_fields") else type(item)(new)
 
 
 def map_arguments(

@@ -21,7 +21,16 @@ from safetensors.torch import load
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, replacing
 from workbench.trace import shards
-from workbench.trace.schema import CHUNK_BYTES, ITEM_BYTES, PRIMARY, ROOT, Module, Record, Rows, chunk_name
+from workbench.trace.schema import (
+    CHUNK_BYTES,
+    ITEM_BYTES,
+    PRIMARY,
+    ROOT,
+    Module,
+    Record,
+    Rows,
+    chunk_name,
+)
 from workbench.trace.spool import dtype_name
 from workbench.trace.validate import DamagedError, OversizedError, read_manifest, read_member
 

@@ -15,6 +15,8 @@ CHUNK_BYTES = 32 * 2**20
 ROOT = ""  # the root module's name; its first output holds the logits
 PRIMARY = "0"  # the slot of a module's first tensor, in or out
 
+Phase = Literal["prefill", "decode"]
+
 ITEM_BYTES = {
     **dict.fromkeys(("bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"), 1),
     **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
@@ -36,7 +38,7 @@ class Rows:
     position: tuple[int, ...]
     token: tuple[int, ...]
     padding: tuple[bool, ...]
-    phase: tuple[Literal["prefill", "decode"], ...]
+    phase: tuple[Phase, ...]
 
 
 @dataclass(frozen=True)

@@ -94,9 +94,13 @@ def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> Non
     worst, median = (np.array([c.error(q, finite=True) for c in layers]) for q in (1.0, 0.5))
     sound = comparison.evidence.band
     band = np.array([max((sound.get(n, 0) for n in c.names), default=0) for c in layers])
-    band = _BAND_MARGIN * np.maximum.accumulate(band + (comparison.seen.roundoff / 2 if sound else 0))
+    band = _BAND_MARGIN * np.maximum.accumulate(
+        band + (comparison.seen.roundoff / 2 if sound else 0)
+    )
     bad = [math.isinf(column.error()) for column in layers]
-    floor = _log_panel(axes, "Divergence of B from A (relative error)", [worst, median, band], any(bad))
+    floor = _log_panel(
+        axes, "Divergence of B from A (relative error)", [worst, median, band], any(bad)
+    )
     x = np.arange(len(layers))
     if sound:
         area = {"color": HEALTHY, "alpha": 0.16, "linewidth": 0, "label": "healthy rounding"}
@@ -104,7 +108,14 @@ def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> Non
     axes.plot(x, np.maximum(worst, floor), "o-", color=INK, markersize=3.5, label="worst token")
     axes.plot(x, np.maximum(median, floor), "--", color=MUTED, label="median token")
     if (worst == 0).any():
-        axes.annotate("0 (identical)", (int(np.argmax(worst == 0)), floor), (0, 6), textcoords="offset points", fontsize=8, color=MUTED)
+        axes.annotate(
+            "0 (identical)",
+            (int(np.argmax(worst == 0)), floor),
+            (0, 6),
+            textcoords="offset points",
+            fontsize=8,
+            color=MUTED,
+        )
     _nonfinite_lane(axes, bad)
 
 
@@ -144,7 +155,14 @@ def _magnitude(axes: Axes, comparison: Comparison, layers: list[Column]) -> None
     axes.axhline(limit, color=INK, linestyle=":", label=f"float16 limit, {number(limit)}{unused}")
     if hidden.any():
         x = np.flatnonzero(hidden)
-        axes.plot(x, hidden[x], "^", color=MARK, markersize=6, label="true size of the\noverflowing operation")
+        axes.plot(
+            x,
+            hidden[x],
+            "^",
+            color=MARK,
+            markersize=6,
+            label="true size of the\noverflowing operation",
+        )
     where = " and ".join(side.upper() for side in SIDES if any(bad[side]))
     _nonfinite_lane(axes, [a or b for a, b in zip(*bad.values())], f"inf or NaN in {where}")
 
@@ -168,10 +186,16 @@ def _heatmap(axes: Axes, comparison: Comparison, layers: list[Column], wide: boo
     starts = [n for n, run in enumerate(runs) if n == 0 or run != runs[n - 1]]
     several = len({token.prompt for token in tokens}) > 1
     ticks: dict[int, str] = {}
-    for n in sorted([*starts, *range(0, len(tokens), max(1, len(tokens) // 4))], key=lambda n: n not in starts):
+    for n in sorted(
+        [*starts, *range(0, len(tokens), max(1, len(tokens) // 4))], key=lambda n: n not in starts
+    ):
         if all(abs(n - other) >= len(tokens) / 9 for other in ticks):
             token = tokens[n]
-            part = "enc " if token.stream == "encoder" else "decode " * (token.phase == "decode" and n in starts)
+            part = (
+                "enc "
+                if token.stream == "encoder"
+                else "decode " * (token.phase == "decode" and n in starts)
+            )
             ticks[n] = f"{f'p{token.prompt} ' if several else ''}{part}{token.position}"
     for n in starts[1:24]:
         axes.axhline(n - 0.5, color="white", linewidth=1)
@@ -180,7 +204,10 @@ def _heatmap(axes: Axes, comparison: Comparison, layers: list[Column], wide: boo
     place = (1.03, 0.0, 0.018, 0.62) if wide else (1.02, 0.0, 0.025, 1.0)
     bar = axes.figure.colorbar(image, cax=axes.inset_axes(place))
     plain_log_axis(bar.ax.yaxis)
-    for present, colour, label in ((np.isinf, NONFINITE, "inf or NaN"), (np.isnan, "#d9dce0", "no such token")):
+    for present, colour, label in (
+        (np.isinf, NONFINITE, "inf or NaN"),
+        (np.isnan, "#d9dce0", "no such token"),
+    ):
         if present(grid).any():
             axes.plot([], [], "s", color=colour, markersize=8, label=label)
 
@@ -190,7 +217,15 @@ def _mark(panels: list[Axes], comparison: Comparison, layers: list[Column]) -> N
     if index is None:
         return
     for axes in panels:
-        axes.axvspan(index - 0.5, index + 0.5, facecolor="none", edgecolor=MARK, linewidth=2, zorder=5, gid="culprit")
+        axes.axvspan(
+            index - 0.5,
+            index + 0.5,
+            facecolor="none",
+            edgecolor=MARK,
+            linewidth=2,
+            zorder=5,
+            gid="culprit",
+        )
     word = {"collapse": "first collapse", "diverge": "first fault", "failed": "failed"}
     word_for = word.get(verdict.status) if verdict.kind else "first suspect"
     share = (index + 0.5) / len(layers)
@@ -205,7 +240,12 @@ def _mark(panels: list[Axes], comparison: Comparison, layers: list[Column]) -> N
         fontweight="bold",
         fontsize=10.5,
         bbox={"boxstyle": "round,pad=0.35", "facecolor": MARK, "edgecolor": "none"},
-        arrowprops={"arrowstyle": "-|>", "color": MARK, "linewidth": 2, "relpos": (0.0 if share < 0.2 else 1.0 if share > 0.8 else 0.5, 0)},
+        arrowprops={
+            "arrowstyle": "-|>",
+            "color": MARK,
+            "linewidth": 2,
+            "relpos": (0.0 if share < 0.2 else 1.0 if share > 0.8 else 0.5, 0),
+        },
     )
 
 

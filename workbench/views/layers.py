@@ -83,4 +83,8 @@ def marked(comparison: Comparison, among: list[Column]) -> int | None:
         if verdict.module in column.names:
             return index
     layers = [column.sites[0].module.layer for column in among]
-    return layers.index(verdict.layer) if verdict.layer is not None and verdict.layer in layers else None
+    return (
+        layers.index(verdict.layer)
+        if verdict.layer is not None and verdict.layer in layers
+        else None
+    )

@@ -8,9 +8,9 @@ from dataclasses import asdict
 
 from workbench import __version__
 from workbench.analysis.comparison import Comparison
+from workbench.analysis.ranges import Ranges
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, printable, strict_json
-from workbench.analysis.ranges import Ranges
 from workbench.trace.reader import Trace
 from workbench.views import wording
 

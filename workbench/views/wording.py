@@ -81,5 +81,7 @@ def notes(comparison: Comparison) -> list[str]:
         found.append(fp16_warning(risks))
     unmatched = [module_name(site.module.name) for site in seen.sites if site.divergence is None]
     if unmatched and not (seen.a.failed or seen.b.failed):
-        found.append(f"{count(len(unmatched), 'site')} could not be matched: {listing(unmatched, 4)}.")
+        found.append(
+            f"{count(len(unmatched), 'site')} could not be matched: {listing(unmatched, 4)}."
+        )
     return found

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The torch that the tests are pinned to. It goes into .venv only: the package asks for no version.
+TORCH ?= torch==2.13.0
+
+.PHONY: setup engines browser demo lab lint test test-fast accuracy clean
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q --upgrade pip
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python -m pip install -q "$(TORCH)"
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@
+
+browser:
+	scripts/install-browser
+
+# The verdict is `collapse`, so the command's own exit status is 1.
+demo: setup
+	rm -f out/demo.html
+	$(BIN)/workbench compare EleutherAI/pythia-160m --a dtype=fp32 --b dtype=fp16,attention=eager \
+		--html out/demo.html; test $$? -eq 1 && test -s out/demo.html
+
+lab: setup
+	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: setup browser
+	$(BIN)/python -m pytest
+
+test-fast: setup
+	$(BIN)/python -m pytest -m "not slow"
+
+accuracy: setup
+	$(BIN)/python -m benchmarks.accuracy
+
+clean:
+	rm -rf .venv .engines out dist

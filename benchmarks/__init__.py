@@ -1,0 +1,1 @@
+"""Benchmarks and planted faults. The package never imports from here."""

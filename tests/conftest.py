@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import workbench as wb
+from benchmarks.faults import FAULTS
+from benchmarks.models import base, prompts, variant
+from workbench.cli import main
+
+ROOT = Path(__file__).parents[1]
+IDS = [[5, 17, 33, 9, 120, 64, 7, 200, 31, 88, 14, 150], [44, 6, 91]]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def byte_tokenizer():
+    """One token for each byte, which suits the tiny models' vocabulary of 256."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({char: n for n, char in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny random Llama on disk, with a tokenizer."""
+    return save(variant("llama"), tmp_path_factory.mktemp("llama"))
+
+
+def planted(fault, family="llama", dtype="float32", layer=1, **options):
+    """The result of a healthy model against one with a planted fault, and the culprit."""
+    broken = variant(family, dtype, "eager")
+    culprit = FAULTS[fault].plant(broken, layer)
+    options = {"prompts": prompts(family), "new_tokens": 3, **options}
+    return wb.compare(base(family), broken, **options), culprit
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. Gives its status, standard output and standard error."""
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return (status, *capsys.readouterr())
+
+    return run
