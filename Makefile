@@ -14,6 +14,11 @@ setup: .venv/.ready
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@
 
+engines: .engines/gptqmodel/.ready .engines/vllm/.ready
+
+.engines/%/.ready: scripts/build-engine
+	PYTHON=$(PYTHON) scripts/build-engine $*
+
 browser:
 	scripts/install-browser
 
@@ -31,7 +36,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: setup browser
+test: setup engines browser
 	$(BIN)/python -m pytest
 
 test-fast: setup

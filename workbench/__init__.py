@@ -26,6 +26,7 @@ __all__ = [
     "Trace",
     "UsageError",
     "Verdict",
+    "Workbench",
     "assert_agree",
     "audit",
     "capture",
@@ -33,6 +34,7 @@ __all__ = [
     "fp16_overflows",
     "keep_in_fp32",
     "read_prompts",
+    "sweep",
 ]
 
 _HOMES = {
@@ -41,6 +43,8 @@ _HOMES = {
     "Trace": "trace.reader",
     "UsageError": "base.errors",
     "Verdict": "analysis.verdict",
+    "Workbench": "widgets.workbench",
+    "sweep": "sweep",
     "keep_in_fp32": "engines.interventions",
     "read_prompts": "config.prompts",
 }

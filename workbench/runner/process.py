@@ -18,6 +18,7 @@ import psutil
 import workbench
 from workbench.base.errors import UsageError
 from workbench.config.settings import Config
+from workbench.engines.locations import engine_python
 
 # `-c` puts the working folder on the path, where a stray `torch/` would shadow the real one.
 _START = (
@@ -34,7 +35,8 @@ _QUIET = {
 
 def interpreter(config: Config) -> str:
     if config.python is None:
-        return sys.executable
+        # Without the engine, the worker's own import error becomes the verdict's reason.
+        return engine_python(config.engine) or sys.executable
     path = Path(config.python).expanduser()
     found = shutil.which(str(path / "bin" / "python" if path.is_dir() else path))
     if found is None:
