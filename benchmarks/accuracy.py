@@ -135,12 +135,14 @@ def main() -> int:
     parser.add_argument("--sample", type=int, help="run this many cases, chosen by the seed")
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--light", action="store_true", help="leave out trained models and workers")
+    parser.add_argument("--heavy", action="store_true", help="run only those")
     parser.add_argument("--out", type=Path, default=Path("out/accuracy.jsonl"))
     args = parser.parse_args()
     listener.set(lambda *progress: None)
     cases = [
         c for c in all_cases(args.seed) if args.only in c.name and not (args.light and c.heavy)
     ]
+    cases = [case for case in cases if case.heavy or not args.heavy]
     if args.sample:
         cases = random.Random(args.seed).sample(cases, args.sample)
     scores = []
@@ -155,7 +157,7 @@ def main() -> int:
             detail = "" if mark == "ok  " else f"\n       {result.summary}"
             print(f"{mark} {case.name} ({time.monotonic() - start:.0f} s){detail}", flush=True)
     print(f"\n{tables(scores)}\n")
-    if not (args.sample or args.only or args.light):
+    if not (args.sample or args.only or args.light or args.heavy):
         for dtype in ("float32", "float16", "bfloat16"):
             print(f"Smallest fault caught in {dtype}: {smallest_caught(dtype)}", flush=True)
     return 0 if meets_targets(scores) else 1

@@ -30,11 +30,13 @@ __all__ = [
     "assert_agree",
     "audit",
     "capture",
+    "check",
     "compare",
     "fp16_overflows",
     "keep_in_fp32",
     "read_prompts",
     "sweep",
+    "what_if",
 ]
 
 _HOMES = {
@@ -45,6 +47,7 @@ _HOMES = {
     "Verdict": "analysis.verdict",
     "Workbench": "widgets.workbench",
     "sweep": "sweep",
+    "check": "diagnosis.check",
     "keep_in_fp32": "engines.interventions",
     "read_prompts": "config.prompts",
 }

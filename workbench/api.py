@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,12 @@ from workbench.base.files import PathLike, writable
 from workbench.checkpoint.architecture import require_same_architecture
 from workbench.diagnosis.audit import float32_side
 from workbench.diagnosis.investigation import Investigation
+from workbench.diagnosis.reference import NoReferenceError, Reference
+from workbench.diagnosis.what_if import layers_at_risk
 from workbench.engines.stepping import input_device
 from workbench.engines.transformers_engine import require_device
 from workbench.result import Result
-from workbench.runner.pair import after, first_task, record, record_pair
+from workbench.runner.pair import after, first_task, record, record_pair, whole_number
 from workbench.runner.sides import Side, read_sides
 from workbench.trace.reader import Trace
 
@@ -128,6 +131,30 @@ def fp16_overflows(side: Any, **options: Any) -> pd.DataFrame:
         for name, size in Ranges(trace).past_fp16.items()
     ]
     return pd.DataFrame(rows, columns=["module", "layer", "max_abs", "times_limit"])
+
+
+def what_if(
+    side: Any, *, sms: int, tp: int = 1, model: PathLike | None = None, **options: Any
+) -> pd.DataFrame:
+    """An emulation: redo each quantised linear, on its recorded inputs, with its sum split as a GPU
+    with `sms` multiprocessors would split it at this `tp`. The layers most at risk come first.
+
+    `side` is a trace, or anything that `capture` takes, with its options. An A10 has 72 SMs and an
+    A100 has 108.
+    """
+    sms, tp = whole_number("sms", sms, 1), whole_number("tp", tp, 1)
+    trace = capture(side, model=model, **options)
+    (source,) = read_sides([trace], model)
+    try:
+        both = Reference({"a": source, "b": source}, {"a": trace, "b": trace}, torch.device("cpu"))
+        both.require_readable()
+    except NoReferenceError as error:
+        raise UsageError(f"The what-if needs the checkpoint: {error}.") from None
+    risks = layers_at_risk(both, sms, tp)
+    if not risks:
+        cause = trace.manifest.outcome.error or "the run has no GPTQ linear"
+        raise UsageError(f"There is nothing to emulate: {cause}. Use a run of a GPTQ checkpoint.")
+    return pd.DataFrame(map(dataclasses.asdict, risks))
 
 
 def _replay_device(name: str | None, *sides: Side) -> torch.device:

@@ -75,7 +75,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
         first = merged.setdefault((finding.side, finding.module), finding)
         if first.phase is None and finding.phase is not None:
             first, finding = finding, first
-        if finding.kind == "weights" and first.kind not in ("weights", "sharding"):
+        if finding.kind == "weights" and first.kind not in ("weights", "sharding", "quantization"):
             how = f"; {first.why[0].lower()}{first.why[1:]}" if first.why else ""
             pattern = how if first.kind != "precision" else ""
             first = first.replace(kind="weights", why=f"{finding.why}{pattern}")

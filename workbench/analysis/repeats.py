@@ -13,7 +13,7 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import Record
 
 
-def _errors(trace: Trace, first: Record, again: Record) -> torch.Tensor:
+def row_differences(trace: Trace, first: Record, again: Record) -> torch.Tensor:
     """Per real row; zero where the two runs gave the same values, NaN included."""
     one, two = (as_rows(trace.read(record), record) for record in (first, again))
     same = ((one == two) | (one.isnan() & two.isnan())).all(-1)
@@ -27,7 +27,7 @@ def first_unrepeatable(trace: Trace, side: SideName) -> Finding | None:
     first_run = [record for record in trace.manifest.tensors if runs and record.run == 0]
     for record in sorted(first_run, key=lambda r: (r.order, r.rank)):
         others = [
-            _errors(trace, record, again)
+            row_differences(trace, record, again)
             for run in runs
             for again in trace.find(record.key, run)
             if (again.rank, again.shape) == (record.rank, record.shape)

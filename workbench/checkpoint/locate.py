@@ -41,6 +41,16 @@ def find_folder(name: str, revision: str | None = None, token: str | None = None
         ) from None
 
 
+def download(name: str, revision: str | None = None, token: str | None = None) -> Path:
+    """The model's folder, with its safetensors, settings and tokenizer in it."""
+    from huggingface_hub import snapshot_download
+
+    if Path(name).is_dir():
+        return Path(name)
+    wanted = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
+    return Path(snapshot_download(name, revision=revision, token=token, allow_patterns=wanted))
+
+
 def folder_at_hand(name: str | None, revision: str | None = None) -> Path | None:
     """The model's folder if its weights are here already. Never touches the network."""
     from huggingface_hub import try_to_load_from_cache

@@ -1,6 +1,7 @@
 """Write a model in the GPTQ layout by rounding to nearest. It takes seconds and needs no data.
 
 This is for checks and re-creations. It has none of GPTQ's error correction, so it loses more.
+gptqmodel takes asymmetric weights from another writer only in format v2.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from workbench import __version__
 from workbench.checkpoint.gptq import SETTINGS_FILES, Scheme, pack
 from workbench.checkpoint.lazy import is_linear
 from workbench.recording.modules import block_of
@@ -67,8 +69,7 @@ def write_gptq(
         "group_size": group_size,
         "sym": sym,
         "desc_act": desc_act,
-        # gptqmodel loads asymmetric v1 weights only if they declare its own convention.
-        "meta": {"quantizer": ["numerics-workbench:round-to-nearest", "gptqmodel:0.9.0"]},
+        "meta": {"quantizer": [f"numerics-workbench:{__version__}"]},
     }
     config = copy.deepcopy(model.config)
     config.quantization_config, config.dtype = settings, "float16"

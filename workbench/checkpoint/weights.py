@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from workbench.checkpoint.files import TensorFiles
+from workbench.checkpoint.gptq import Packed, read_packed, read_scheme
 from workbench.checkpoint.skeleton import auto_class, quiet_transformers
 
 ALL = slice(None)
@@ -68,7 +69,9 @@ class CheckpointWeights:
 
     def __init__(self, folder: Path, skeleton: nn.Module) -> None:
         self.folder, self.files = folder, TensorFiles(folder)
-        self._config = skeleton.config
+        self._config, self.scheme = skeleton.config, read_scheme(folder)
+        conv = (n for n, m in skeleton.named_modules() if type(m).__name__ == "Conv1D")
+        self._transposed = {f"{name}.weight" for name in conv}
         self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
         renamings, self._assembled = _conversions(skeleton)
         prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
@@ -101,14 +104,31 @@ class CheckpointWeights:
             )
         return LiveWeights(model, frozenset(report["missing_keys"]))
 
+    def is_packed(self, name: str) -> bool:
+        """Whether this weight is stored in a GPTQ layout that we can read."""
+        readable = self.scheme is not None and self.scheme.readable
+        return readable and name.removesuffix("weight") + "qweight" in self.keys
+
+    def packed(self, name: str, outputs: slice = ALL) -> Packed:
+        prefix = self.keys[name.removesuffix("weight") + "qweight"].removesuffix(".qweight")
+        assert self.scheme is not None
+        scheme = self.scheme.for_module(prefix) or self.scheme
+        return read_packed(self.files, prefix, scheme, outputs)
+
     def has(self, name: str) -> bool:
+        if self.is_packed(name):
+            return True
         if self.is_assembled(name):
-            return self._loaded.has(name)
+            return self.scheme is None and self._loaded.has(name)
         return name in self.keys and (
             self.files.entries[self.keys[name]].shape == self.shapes.get(name)
         )
 
     def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
+        if self.is_packed(name) and name in self._transposed:
+            return self.packed(name).weight().T[rows]
+        if self.is_packed(name):
+            return self.packed(name, rows).weight()
         if self.is_assembled(name):
             return self._loaded.read(name, rows)
         return self.files.read(self.keys[name], None if rows == ALL else rows)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from workbench.analysis.question import quantisation
 from workbench.base.errors import UsageError
 from workbench.config.settings import Config
 from workbench.diagnosis.reference import NoReferenceError, Reference, checkpoint_of
@@ -35,6 +36,8 @@ def float32_side(side: Side, trace: Trace, device: torch.device) -> Side:
         args = side.config.args
         return Side(config.replace(model=side.model_name, args=args), tokenizer=side.tokenizer)
     lazy.model.name_or_path = config.model  # type: ignore[assignment]
+    if quantisation(trace):  # it computes what the same quantised weights say
+        lazy.model.config.quantization_config = quantisation(trace)  # type: ignore[union-attr]
     tokenizer = side.tokenizer
     if tokenizer is None or isinstance(tokenizer, str):
         tokenizer = load_tokenizer(tokenizer or (str(folder) if folder else None))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
 from workbench.analysis.align import as_rows, row_width
@@ -12,6 +14,7 @@ from workbench.diagnosis.explain import Case
 from workbench.diagnosis.pinning import Pair
 from workbench.diagnosis.replay import Judgement, Replay
 from workbench.trace.schema import PRIMARY, Record
+from workbench.trace.shards import cut
 
 _MOST_ROWS = 128
 
@@ -20,49 +23,80 @@ def _place(record: Record) -> tuple[object, ...]:
     return (record.module, record.call, record.io, record.slot, row_width(record))
 
 
-def faulty_rows(judgement: Judgement) -> list[tuple[Record, torch.Tensor]]:
+def rank_at_fault(replay: Replay, judgement: Judgement, calls: list[list[Pair]]) -> int:
+    """The first rank whose own shard is wrong, or else the rank that was replayed."""
+    first, row = judgement.first_fault()
+    pair = next((p for call in calls for p in call if p.record.key == first.record.key), None)
+    if pair is None or first.record.shard is None or replay.rank is not None:
+        return first.record.rank
+    gaps = {}
+    for record in replay.trace.find(first.record.key):
+        actual, expected = (
+            own_rows(record, x)[row].double() for x in (pair.recorded, pair.computed)
+        )
+        gaps[record.rank] = float((actual - expected).nan_to_num().norm())
+    return min(rank for rank, gap in gaps.items() if gap >= max(gaps.values()) / 4)
+
+
+def own_rows(record: Record, whole: torch.Tensor) -> torch.Tensor:
+    return as_rows(cut(whole, record.shard) if record.shard else whole, record)
+
+
+def _on_rank(replay: Replay, record: Record, rank: int) -> Record:
+    return next((r for r in replay.trace.find(record.key) if r.rank == rank), record)
+
+
+def faulty_rows(
+    replay: Replay, judgement: Judgement, rank: int
+) -> list[tuple[Record, torch.Tensor]]:
     """Where the module's first wrong tensor is wrong, step by step."""
     first, room, found = judgement.first_fault()[0].record, _MOST_ROWS, []
     for m in judgement.measured:
         rows = (m.errors > judgement.allowed).nonzero()[:room, 0]
         if _place(m.record) == _place(first) and len(rows):
-            found.append((m.record, rows))
+            found.append((_on_rank(replay, m.record, rank), rows))
             room -= len(rows)
     return found
 
 
-def computed_rows(replay: Replay, judgement: Judgement, calls: list[list[Pair]]) -> torch.Tensor:
+def computed_rows(
+    chosen: list[tuple[Record, torch.Tensor]], calls: list[list[Pair]]
+) -> torch.Tensor:
     """Those rows as some model computed them."""
     pairs = {pair.record.key: pair for call in calls for pair in call}
-    parts = [
-        replay.measure.rows(record, pairs[record.key].computed)[rows]
-        for record, rows in faulty_rows(judgement)
-    ]
-    return torch.cat(parts).double()
+    return torch.cat([own_rows(r, pairs[r.key].computed)[rows] for r, rows in chosen]).double()
 
 
-def build_case(replay: Replay, judgement: Judgement, calls: list[list[Pair]]) -> Case:
-    trace, chosen = replay.trace, faulty_rows(judgement)
-    first = chosen[0][0]
+def build_case(
+    replay: Replay,
+    judgement: Judgement,
+    chosen: list[tuple[Record, torch.Tensor]],
+    calls: list[list[Pair]],
+) -> Case:
+    trace, first = replay.trace, chosen[0][0]
     places, elsewhere = [], {}
     for record, rows in chosen:
         tokens = trace.rows(record)
         places += [(tokens.prompt[r], tokens.position[r]) if tokens else (0, 0) for r in rows]
     for pair in (p for call in calls for p in call if _place(p.record) == _place(first)):
-        tokens, values = trace.rows(pair.record), replay.measure.rows(pair.record, pair.computed)
+        tokens, values = (
+            trace.rows(pair.record),
+            own_rows(_on_rank(replay, pair.record, first.rank), pair.computed),
+        )
         if tokens is not None:
             for row in (n for n, pad in enumerate(tokens.padding) if not pad):
                 elsewhere[tokens.prompt[row], tokens.position[row]] = values[row]
-    actual = torch.cat([replay.measure.rows(r, trace.whole(r))[rows] for r, rows in chosen])
+    actual = torch.cat([as_rows(trace.read(r), r)[rows] for r, rows in chosen])
     module = replay.model(torch.float32).model.get_submodule(judgement.module)
-    own_output = first.io == "out" and not (first.shard and replay.rank is not None)
-    bias = getattr(module, "bias", None) if own_output else None
+    bias = getattr(module, "bias", None) if first.io == "out" else None
+    if isinstance(bias, torch.Tensor) and first.shard:
+        bias = cut(bias, dataclasses.replace(first.shard, axis=0))
     has_bias = isinstance(bias, torch.Tensor) and bias.shape == actual.shape[1:]
     config = trace.manifest.model.config
     width, heads = dimension(config, "width"), dimension(config, "heads")
     return Case(
         actual=actual.double(),
-        expected=computed_rows(replay, judgement, calls),
+        expected=computed_rows(chosen, calls),
         tolerance=judgement.allowed,
         dtype=compute_dtype(trace),
         places=places,

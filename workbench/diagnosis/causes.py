@@ -8,10 +8,15 @@ from workbench.analysis import tolerances as t
 from workbench.analysis.align import as_rows
 from workbench.analysis.findings import Finding, at_module, at_row
 from workbench.base.text import number, percent
-from workbench.diagnosis.cases import build_case, computed_rows
+from workbench.checkpoint.lazy import tiles
+from workbench.checkpoint.weights import CheckpointWeights
+from workbench.diagnosis.cases import build_case, computed_rows, faulty_rows, rank_at_fault
 from workbench.diagnosis.explain import Case, Explanation, explain, summing_noise
+from workbench.diagnosis.misreadings import misread
 from workbench.diagnosis.pinning import Pair
 from workbench.diagnosis.replay import Judgement, Replay
+from workbench.diagnosis.sharding import wrong_reduction
+from workbench.trace.schema import Record
 from workbench.trace.spool import dtype_name
 
 _MOST_EXPLAINED = 8  # faults of one side; each later one is reported without an explanation
@@ -26,10 +31,21 @@ def replay_findings(replay: Replay) -> list[Finding]:
         calls = replay.expected(group)
         for index, judgement in enumerate(faulty):
             if judgement.module in group:
-                found = _explanation(replay, judgement, calls, thorough=index == 0)
+                rank = rank_at_fault(replay, judgement, calls)
+                found = _explanation(replay, judgement, rank, calls, thorough=index == 0)
                 if found is not None:
                     findings[index] = findings[index].replace(kind=found.kind, why=found.sentence)
-    return findings + _underflows(replay)
+                if replay.trace.manifest.ranks > 1:
+                    named = found.rank if found and found.rank is not None else rank
+                    findings[index] = findings[index].replace(rank=named)
+    return [_as_sharding(replay, finding) for finding in findings] + _underflows(replay)
+
+
+def _as_sharding(replay: Replay, finding: Finding) -> Finding:
+    """Wrong arithmetic in a module that the ranks share out, or on one rank alone."""
+    split = any(r.shard for r in replay.trace.records() if finding.module in (r.module, r.parent))
+    is_sharding = finding.kind == "arithmetic" and (split or replay.rank is not None)
+    return finding.replace(kind="sharding") if is_sharding else finding
 
 
 def _finding(replay: Replay, judgement: Judgement) -> Finding:
@@ -51,19 +67,31 @@ def _finding(replay: Replay, judgement: Judgement) -> Finding:
 
 
 def _explanation(
-    replay: Replay, judgement: Judgement, calls: list[list[Pair]], thorough: bool
+    replay: Replay, judgement: Judgement, rank: int, calls: list[list[Pair]], thorough: bool
 ) -> Explanation | None:
     record = judgement.first_fault()[0].record
     if not record.is_float:
         pair = next((p for call in calls for p in call if p.record.key == record.key), None)
         return _integer_offset(replay, pair) if pair else None
-    case = build_case(replay, judgement, calls)
+    chosen = faulty_rows(replay, judgement, rank)
+    case = build_case(replay, judgement, chosen, calls)
     if not bool(case.actual.isfinite().all() and case.expected.isfinite().all()):
         return None
-    found = explain(case)
+    found = wrong_reduction(replay, chosen[0][0], case)
+    found = found or _misreading(replay, chosen[0][0], case) or explain(case)
     if found is None and thorough:
-        found = _fewer_bits(replay, judgement, case)
+        found = _fewer_bits(replay, judgement, chosen, case)
     return found or summing_noise(case)
+
+
+def _misreading(replay: Replay, record: Record, case: Case) -> Explanation | None:
+    name, width = f"{record.module}.weight", case.actual.shape[1]
+    files = replay.reference.weights[replay.side].source(name)
+    if case.inputs is None or not isinstance(files, CheckpointWeights) or not files.is_packed(name):
+        return None
+    tile = tiles((width, case.inputs.shape[1]))[0]
+    start = record.shard.index * width if record.shard else 0
+    return misread(case, files.packed(name, slice(start, start + tile.stop)), tile)
 
 
 def _integer_offset(replay: Replay, pair: Pair) -> Explanation | None:
@@ -75,7 +103,9 @@ def _integer_offset(replay: Replay, pair: Pair) -> Explanation | None:
     return Explanation("arithmetic", f"The {name} are offset by {int(offsets[0]):+d}")
 
 
-def _fewer_bits(replay: Replay, judgement: Judgement, case: Case) -> Explanation | None:
+def _fewer_bits(
+    replay: Replay, judgement: Judgement, chosen: list[tuple[Record, torch.Tensor]], case: Case
+) -> Explanation | None:
     """Run the sound module in a coarser dtype, or with its tables rounded, and compare."""
     for dtype in (torch.bfloat16, torch.float16):
         variants = []
@@ -90,7 +120,7 @@ def _fewer_bits(replay: Replay, judgement: Judgement, case: Case) -> Explanation
             lazy = replay.model(dtype, replay.attention)
             variants.append((lazy, f"Computing it in {dtype_name(dtype)} reproduces it"))
         for lazy, sentence in variants:
-            rows = computed_rows(replay, judgement, replay.expected([judgement.module], lazy))
+            rows = computed_rows(chosen, replay.expected([judgement.module], lazy))
             if case.left_over(rows) <= _REPRODUCED:
                 return Explanation("precision", sentence)
     return None

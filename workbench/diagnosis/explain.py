@@ -24,6 +24,7 @@ _FORMATS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16")
 class Explanation:
     kind: str
     sentence: str
+    rank: int | None = None  # where it tells which rank is at fault
 
 
 @dataclass(frozen=True)

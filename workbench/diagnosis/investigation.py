@@ -9,10 +9,11 @@ import torch
 
 from workbench.analysis import jumps, repeats
 from workbench.analysis import tolerances as t
-from workbench.analysis.evidence import Check, Evidence
+from workbench.analysis.evidence import Added, Check, Evidence
 from workbench.analysis.findings import Finding, SideName, ranked
 from workbench.analysis.observation import Observation
-from workbench.analysis.question import different_inputs, differing_causes
+from workbench.analysis.question import different_inputs, differing_causes, is_lossy_by_choice
+from workbench.analysis.replicas import replica_splits
 from workbench.analysis.weights import differing_weights, unsound_weights
 from workbench.base.errors import UsageError, one_line
 from workbench.base.privacy import Scrubber
@@ -21,6 +22,7 @@ from workbench.diagnosis import inside
 from workbench.diagnosis.band import healthy_band
 from workbench.diagnosis.causes import replay_findings
 from workbench.diagnosis.explain import Explanation
+from workbench.diagnosis.quantisation import costly_quantisation, quantisation_cost
 from workbench.diagnosis.reference import NoReferenceError, Reference
 from workbench.diagnosis.replay import Replay
 from workbench.diagnosis.rounding import lost_precision
@@ -44,6 +46,7 @@ class Investigation:
         self.evidence = Evidence()
         self.reference: Reference | None = None
         self.replays: dict[SideName, Replay] = {}
+        self._splits: dict[SideName, list[Finding]] = {}
 
     def run(self, brief: bool = False) -> Evidence:
         """A `brief` one finds the same faults, and leaves out what only explains or draws them."""
@@ -55,14 +58,17 @@ class Investigation:
         found = different_inputs(seen.a, seen.b)
         for side, trace in seen.traces.items():
             found += seen.births[side].findings + unsound_weights(trace, side)
+            self._splits[side] = replica_splits(trace, side)
         found += self._replay()
         if not evidence.replayed:
+            for side, splits in self._splits.items():
+                found += [s for s in splits if repeats.is_past_rounding(seen.traces[side], s)]
             found += differing_weights(seen.a, seen.b)
             found += [] if found else jumps.certain_jump(seen)
             evidence.suspect = jumps.first_suspect(seen)
         evidence.findings = ranked(self._with_repeats(found))
         if evidence.replayed and seen.harmful and not evidence.findings:
-            evidence.findings = lost_precision(seen, seen.coarser, evidence.added)
+            evidence.findings = self._harm_without_a_fault()
         elif not brief:
             self._look_inside()
         if evidence.findings:
@@ -83,6 +89,16 @@ class Investigation:
             self.evidence.checks.append(Check(name, False, str(error)))
         except Exception as error:
             self.evidence.checks.append(Check(name, False, Scrubber().text(one_line(error))))
+
+    def _harm_without_a_fault(self) -> list[Finding]:
+        seen, evidence = self.seen, self.evidence
+        if evidence.cost and self.reference:
+            return costly_quantisation(self.reference, evidence.cost)
+        if is_lossy_by_choice(seen.a, seen.b) and evidence.suspect is None:
+            evidence.suspect = jumps.first_suspect(seen)
+            evidence.notes.append("No module is wrong. Try the run without its quantised KV cache.")
+            return []
+        return lost_precision(seen, seen.coarser, evidence.added)
 
     def _same_question(self) -> None:
         seen, checks, notes = self.seen, self.evidence.checks, self.evidence.notes
@@ -128,17 +144,28 @@ class Investigation:
                 self.evidence.checks.append(Check(f"Pinned replay of {side.upper()}", True, detail))
                 cleared += [side] if judged >= _LEAST_JUDGED * sites else []
         self.evidence.replayed = len(cleared) == 2
+        if self.reference and is_lossy_by_choice(self.seen.a, self.seen.b):
+            with self._step("Cost of quantising"):
+                self.evidence.cost = quantisation_cost(self.reference)
         return found
 
     def _judge(self, side: SideName) -> list[Finding]:
         assert self.reference is not None
-        replay = Replay(self.reference, side, self.seen.births[side])
-        replay.judge()
-        found = replay_findings(replay)
-        faulty = {f.module for f in found + self.seen.births[side].findings}
+        trace, births = self.seen.traces[side], self.seen.births[side]
+        # Once copies differ, each rank has had its own inputs, and needs a replay of its own.
+        ranks: list[int | None] = [*range(trace.manifest.ranks)] if self._splits[side] else [None]
+        found: list[Finding] = []
+        added: dict[str, Added] = {}
+        for rank in ranks:
+            replay = Replay(self.reference, side, births, rank)
+            for name, judgement in replay.judge().items():
+                ours = judgement.added()
+                added[name] = max(added.get(name, ours), ours, key=lambda a: a.excess)
+            found += replay_findings(replay)
+            self.replays.setdefault(side, replay)
+        self.evidence.added[side] = added
+        faulty = {finding.module for finding in found + births.findings}
         wrong = wrong_weights(self.reference, side, faulty)
-        self.replays[side] = replay
-        self.evidence.added[side] = {name: j.added() for name, j in replay.judgements.items()}
         if side == "a" and "a" not in self.reference.live and "a" not in self.reference.files:
             # A was judged on B's weights. Where the two differ, A is still the reference.
             disputed = {finding.module for finding in wrong}
@@ -209,6 +236,6 @@ class Investigation:
         op = inside.narrow_operation(actual, sound, module, t.compute_dtype(trace))
         if op is None:
             return None
-        small = (culprit.error or 0) <= _WIDEST_ROUNDING * t.unit_roundoff(op.dtype)
+        small = (culprit.error or 0) <= min(_WIDEST_ROUNDING * t.unit_roundoff(op.dtype), 0.5)
         sentence = f"Its {inside.operation_name(op)} at {op.source} runs in {op.dtype}"
         return Explanation("precision", sentence) if small or module in replay.with_tables else None

@@ -29,11 +29,12 @@ class Measured:
 
 
 def row_errors(
-    actual: torch.Tensor, expected: torch.Tensor, tiny: float
+    actual: torch.Tensor, expected: torch.Tensor, tiny: float, least: float = 0.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`|actual - expected| / (|expected| + tiny * sqrt(n))` per row, and the same with no `tiny`.
 
-    Elements that are not finite are left to the search for births.
+    `|expected|` counts as at least `least`. Elements that are not finite are left to the search
+    for births.
     """
     gaps, sizes = [], []
     for start, stop in blocks(*actual.shape):
@@ -45,9 +46,7 @@ def row_errors(
             gap = norms(ours.double() - theirs.double())
         gaps.append(gap)
         sizes.append(norms(theirs))
-    gap, size, width = torch.cat(gaps), torch.cat(sizes), actual.shape[1]
-    if width < t.FEW_FEATURES:
-        size = size.clamp(min=float(size.median()))
+    gap, size, width = torch.cat(gaps), torch.cat(sizes).clamp(min=least), actual.shape[1]
     return gap / (size + tiny * math.sqrt(width)), gap / size.clamp(min=1e-300)
 
 
@@ -57,6 +56,7 @@ class Measurer:
         self.u = t.roundoff(trace)
         self.tiny = float(t.limits(t.compute_dtype(trace)).tiny)
         self._scores: list[Pair] = []
+        self._scales: dict[tuple[str, str, str], float] = {}
 
     def counted(self, record: Record) -> torch.Tensor:
         """Which rows of a tensor can be held against its owner."""
@@ -91,11 +91,20 @@ class Measurer:
                 )
                 actual, expected = actual.gather(1, ours[1]), expected.gather(1, theirs[1])
                 counted = counted & (ours[0] == theirs[0]).all(-1)
-            errors, raw = row_errors(actual, expected, self.tiny)
+            errors, raw = row_errors(
+                actual, expected, self.tiny, self._least(pair.record, expected[counted])
+            )
             measured.append(Measured(pair.record, errors * counted, raw[counted]))
         if pairs[0].record.io == "out":
             self._scores = floats
         return measured
+
+    def _least(self, record: Record, expected: torch.Tensor) -> float:
+        """A narrow row can cancel to nothing. Its scale is then that of the site's other rows."""
+        if expected.shape[1] >= t.FEW_FEATURES or not len(expected):
+            return 0.0
+        size = float(norms(widen(expected).nan_to_num(0.0, 0.0, 0.0)).square().mean().sqrt())
+        return self._scales.setdefault((record.module, record.io, record.slot), size)
 
     def _choices(self, pair: Pair, scores: list[Pair]) -> Measured:
         """Integers must be equal, except that experts are a set and near ties go either way."""

@@ -14,6 +14,7 @@ from torch import nn
 from workbench.analysis.findings import SideName
 from workbench.analysis.question import quantisation
 from workbench.base.text import strict_json
+from workbench.checkpoint.gptq import scheme_of
 from workbench.checkpoint.lazy import LazyModel, tiles
 from workbench.checkpoint.locate import checkpoint_digest, folder_at_hand
 from workbench.checkpoint.skeleton import empty_copy, empty_model, load_config
@@ -120,6 +121,23 @@ class Reference:
         sources: list[Any] = [self.live.get(side), self.files.get(side)]
         return next((s for s in sources if s is not None and s.has(name)), None)
 
+    def packed(self, side: SideName, name: str) -> CheckpointWeights | None:
+        """The checkpoint that holds this side's weight in the GPTQ layout, if one does."""
+        files = self.files.get(side)
+        return files if files and self.own(side, name) is files and files.is_packed(name) else None
+
+    def is_requantised(self, name: str) -> bool:
+        """Whether the sides hold different quantisations of a weight, so that each is its own
+        reference. The same codes with other scales or another `g_idx` are a damaged copy.
+        """
+        a, b = self.packed("a", name), self.packed("b", name)
+        if a and b:
+            first = slice(0, 32)
+            return a is not b and not torch.equal(
+                a.packed(name, first).codes, b.packed(name, first).codes
+            )
+        return bool((a or b) and self.own("a", name) and self.own("b", name))
+
     def _chooser(self, side: SideName) -> Callable[[str], Weights | None]:
         def same(x: Weights, y: Weights, name: str) -> bool:
             return x is y or same_up_to_storage(x, y, name, self.shapes[name])
@@ -129,7 +147,7 @@ class Reference:
             right = a or b
             if a is None or b is None:
                 return right
-            if same(a, b, name):
+            if self.is_requantised(name) or same(a, b, name):
                 return own  # its own rounding of the weight is no fault
             stored = self.files.get("a") or self.files.get("b")
             if a is self.live.get("a") and stored and stored.has(name) and same(stored, b, name):
@@ -165,12 +183,16 @@ class Reference:
         return LazyModel(skeleton, self.weights[side], dtype, device or self.device, stays_wide)
 
     def require_readable(self) -> None:
-        for trace in self.traces.values():
-            scheme = quantisation(trace)
-            if scheme:
-                raise NoReferenceError(
-                    f"{scheme.get('quant_method')} weights cannot be dequantised"
-                )
+        for side, trace in self.traces.items():
+            settings = quantisation(trace)
+            if not settings:
+                continue
+            scheme = scheme_of(settings)
+            if scheme is None or not scheme.readable:
+                layout = scheme.format if scheme else settings.get("quant_method")
+                raise NoReferenceError(f"the workbench cannot dequantise {layout} weights")
+            if side not in self.files:
+                raise NoReferenceError(f"{side.upper()}'s quantised checkpoint is not at hand")
 
 
 def _as_recorded(config: Any, trace: Trace) -> Any:

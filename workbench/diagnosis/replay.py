@@ -199,13 +199,12 @@ class Replay:
             for name, error in self._sound(excused, truth, self.dtype, "eager").items():
                 judgement = self.judgements[name]
                 judgement.yardstick = min(judgement.yardstick, t.MARGIN * error or math.inf)
-        # One sound run is one draw. On another kernel or machine, an ill-conditioned parent
+        # One sound run is one draw. On another kernel or machine, an ill-conditioned site
         # draws differently, so measure how far rounding its inputs can move it.
         for seed in range(_JITTER_RUNS):
             close = [j for j in suspects if j.allowed < j.error < _JITTER_REACH * j.allowed]
-            parents = [j for j in close if not self.trace.modules[j.module].leaf]
             noisy = {"jitter": self.measure.u / 2, "seed": seed}
-            for name, error in self._sound(parents, truth, self.precise, "eager", **noisy).items():
+            for name, error in self._sound(close, truth, self.precise, "eager", **noisy).items():
                 self.judgements[name].yardstick = max(self.judgements[name].yardstick, error)
 
     def _sound(

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from workbench.base.errors import UsageError
 from workbench.config.settings import Config
 from workbench.engines.donor import checkpoint_donor
 from workbench.engines.task import Engine
 
 
 def create_engine(config: Config, tokenizer: str | None) -> Engine:
-    if config.engine == "transformers" and config.tp == 1:
-        from workbench.engines.transformers_engine import TransformersEngine
+    if config.engine == "vllm":
+        from workbench.engines.vllm.engine import VllmEngine
 
-        return TransformersEngine(config, tokenizer, checkpoint_donor)
-    raise UsageError("This version runs engine=transformers at tp=1. Use that, or a live module.")
+        return VllmEngine(config, tokenizer)
+    if config.engine == "gptqmodel":
+        from workbench.engines.gptqmodel_engine import GptqModelEngine
+
+        return GptqModelEngine(config, tokenizer, checkpoint_donor)
+    from workbench.engines.transformers_engine import TransformersEngine
+
+    return TransformersEngine(config, tokenizer, checkpoint_donor)

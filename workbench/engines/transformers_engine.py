@@ -14,6 +14,7 @@ from workbench.base.errors import UsageError, suggest
 from workbench.checkpoint.skeleton import auto_class, keep_first_layers
 from workbench.config.settings import Config
 from workbench.engines.task import Progress
+from workbench.engines.tensor_parallel import join_ranks, require_splittable
 from workbench.engines.tokens import load_tokenizer
 from workbench.engines.torch_model import Donor, TorchModel, describe_model
 from workbench.trace.schema import Model
@@ -66,8 +67,6 @@ class TransformersEngine(TorchModel):
 
     def load(self, progress: Progress) -> None:
         config = self.config
-        if config.kernel:
-            raise UsageError(f"kernel={config.kernel} needs an engine. Add engine=gptqmodel.")
         self._check_attention_name()
         require_device(config.device)
         progress("loading", 0, 1)
@@ -90,6 +89,9 @@ class TransformersEngine(TorchModel):
         self._require_attention()
 
     def _placement(self) -> dict[str, Any]:
+        if self.config.tp > 1:
+            require_splittable(self.model_config, self.config.tp)
+            return join_ranks(self.config.tp)
         device = self.config.device or "auto"
         if device in ("cpu", "lazy") or (device == "auto" and not torch.cuda.is_available()):
             return {}

@@ -16,6 +16,7 @@ from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
 from workbench.config.settings import Config
 from workbench.engines.task import Progress, Task
+from workbench.engines.tensor_parallel import rank_environment
 from workbench.engines.torch_model import Donor, TorchModel
 from workbench.runner.outcome import attempt, from_exit
 from workbench.runner.process import WorkerProcess
@@ -97,7 +98,10 @@ class WorkerSession(Session):
             self._tokenizer.save_pretrained(folder / "tokenizer")
             self._tokenizer = str(folder / "tokenizer")
         self._loaded = False
-        self._workers.append(WorkerProcess(self.config, folder, 0, {}))
+        ranks = self.config.tp if self.config.engine == "transformers" else 1  # vLLM starts its own
+        for rank in range(ranks):
+            env = rank_environment(self.config, rank, folder) if ranks > 1 else {}
+            self._workers.append(WorkerProcess(self.config, folder, rank, env))
 
     def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
         if not self._workers:
@@ -135,6 +139,7 @@ class WorkerSession(Session):
             if failures:
                 # A rank that died is the cause; the others only report a broken connection.
                 _, rank, outcome = min(failures, key=lambda failure: failure[:2])
-                return dataclasses.replace(outcome, rank=rank) if self.config.tp > 1 else outcome
+                located = len(self._workers) > 1 and outcome.stage == "runtime"
+                return dataclasses.replace(outcome, rank=rank) if located else outcome
             progress(*state)
         return Outcome()

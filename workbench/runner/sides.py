@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import outline
+from workbench.checkpoint.gptq import read_scheme
 from workbench.checkpoint.locate import find_folder, folder_at_hand, read_json
 from workbench.config.settings import Config
 from workbench.engines.donor import checkpoint_donor
@@ -41,10 +44,7 @@ class Side:
             return outline(self.trace.manifest.model.config)
         if self.module is not None:
             return outline(model_config(self.module))
-        arguments = self.config.engine_arguments()
-        token = arguments.get("token") or self.config.env.get("HF_TOKEN")
-        folder = find_folder(str(self.config.model), self.config.args.get("revision"), token)
-        stored = {**read_json(folder / "config.json"), **arguments}
+        stored = read_json(_folder(self.config) / "config.json") | self.config.engine_arguments()
         total, layers = outline(stored)["layers"], self.config.layers
         if layers and isinstance(total, int) and layers > total:
             raise UsageError(f"layers={layers}, but the model has {total}. Ask for fewer.")
@@ -98,6 +98,21 @@ def read_sides(given: list[Any], model: Any = None, tokenizer: Any = None) -> li
     return [_completed(side, shared, model is not None, tokenizer) for side in sides]
 
 
+def _with_its_engine(config: Config) -> Config:
+    """transformers has no GPTQ kernels of its own: it would call on gptqmodel too."""
+    if config.engine != "transformers":
+        return config
+    if config.kernel is None and (config.python or config.tp > 1 or find_spec("gptqmodel")):
+        return config
+    needed = config.kernel or read_scheme(_folder(config))
+    return config.replace(engine="gptqmodel") if needed else config
+
+
+def _folder(config: Config) -> Path:
+    token = config.args.get("token") or config.env.get("HF_TOKEN")
+    return find_folder(str(config.model), config.args.get("revision"), token)
+
+
 def _completed(side: Side, shared: str | None, named: bool, tokenizer: Any) -> Side:
     config = side.config
     tokenizer = side.tokenizer if tokenizer is None else tokenizer
@@ -107,6 +122,7 @@ def _completed(side: Side, shared: str | None, named: bool, tokenizer: Any) -> S
         config = config.replace(model=config.model or shared)
         if config.model is None:
             raise UsageError(f"No model is named for '{config}'. Give one, or add model=NAME.")
+        config = _with_its_engine(config)
         interpreter(config)
     if side.module is not None and isinstance(tokenizer, str):
         name, tokenizer = tokenizer, load_tokenizer(tokenizer)
