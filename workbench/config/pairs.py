@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from workbench.base.errors import UsageError
 
@@ -49,3 +50,11 @@ def _quoted(value: str) -> str:
         and not _NEXT_PAIR.search(value)
     )
     return value if plain else json.dumps(value)
+
+
+def decoded(text: str) -> Any:
+    """A value as an engine takes it: a number, a boolean, JSON, or else the text itself."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text

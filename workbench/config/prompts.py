@@ -54,6 +54,13 @@ def _checked(prompt: Any, where: str) -> Prompt:
         if all(isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt):
             if not any(str(message["content"] or "").strip() for message in prompt):
                 raise UsageError(f"{where} is empty. Give a message some content.")
+            for role in (message["role"] for message in prompt):
+                # Chat templates drop a message with such a role, or print the role as it is.
+                if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
+                    raise UsageError(
+                        f"{where} has a message with the role {role!r}. "
+                        "Write it as one lower-case word, such as 'user'."
+                    )
             return [dict(message) for message in prompt]
     raise UsageError(
         f"{where} is not text, a list of token ids from 0 up, or a list of chat messages with "
@@ -101,7 +108,7 @@ def _decode(raw: bytes, file: Path) -> str:
 
 def _json_items(text: str, lines: list[tuple[int, str]], per_line: bool) -> list[Any]:
     problem = None
-    if not per_line:
+    if not per_line or lines[0][1].strip() in ("[", "{"):  # an indented document, misnamed
         try:
             whole = json.loads(text)
         except json.JSONDecodeError as error:

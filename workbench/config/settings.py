@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.base.errors import UsageError, suggest
-from workbench.config.pairs import join_pairs, split_pairs
+from workbench.config.pairs import decoded, join_pairs, split_pairs
+from workbench.config.paste.cleaning import clean
+from workbench.config.paste.reading import read_paste
 
 
 def _spellings(**names: str) -> dict[str, str]:
@@ -115,6 +117,9 @@ class Config:
     batch: int | None = None
     cache: bool = True
     keep_fp32: tuple[str, ...] = ()
+    # Of a paste: what was left out, and the text itself without its secrets.
+    ignored: tuple[str, ...] = field(default=(), compare=False)
+    pasted: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for key, read in _READERS.items():
@@ -132,18 +137,18 @@ class Config:
 
     @classmethod
     def parse(cls, text: str) -> Config:
-        """Read pairs such as `dtype=fp16,attention=eager`."""
+        """Read pairs such as `dtype=fp16,attention=eager`, or a pasted vLLM command."""
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The configuration is empty. Write pairs such as dtype=fp16.")
         text = text.lstrip("\ufeff").strip()
-        if re.match(r"--\w|.*\s--\w|vllm\s|.*LLM\(", text) and not _starts_with_key(text):
-            raise UsageError(
-                "This looks like a pasted command, which this version cannot read. "
-                "Write pairs such as dtype=fp16,attention=eager."
-            )
+        paste = None if _starts_with_key(text) else read_paste(text)
+        if paste is not None:
+            config = cls.from_pairs([("engine", "vllm"), *paste.pairs.items()])
+            return config.replace(ignored=tuple(paste.ignored), pasted=paste.text)
         if "=" not in text:
             hint = f"Did you mean 'dtype={text}'?" if text.lower() in _DTYPES else _hint(text)
-            raise UsageError(f"{text[:80]!r} is neither a trace file nor key=value pairs. {hint}")
+            shown = clean(text)[:80]
+            raise UsageError(f"{shown!r} is neither a trace file nor key=value pairs. {hint}")
         return cls.from_pairs(split_pairs(text))
 
     @classmethod
@@ -174,7 +179,7 @@ class Config:
 
     def engine_arguments(self) -> dict[str, Any]:
         """The `arg.` values, with numbers, booleans and JSON decoded."""
-        return {name: _decoded(text) for name, text in self.args.items()}
+        return {name: decoded(text) for name, text in self.args.items()}
 
     def replace(self, **changes: Any) -> Config:
         return dataclasses.replace(self, **changes)
@@ -194,10 +199,3 @@ def _starts_with_key(text: str) -> bool:
 def _hint(key: str) -> str:
     known = {"tensor_parallel_size": "tp", "attn_implementation": "attention", "backend": "kernel"}
     return suggest(known.get(key, key), [*_READERS, "env.NAME", "arg.NAME"])
-
-
-def _decoded(text: str) -> Any:
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+import workbench as wb
+from workbench.config.prompts import check_prompts
+
+TEXTS = ["Caf\u00e9, then tea", "[1] \u65e5\u672c\u8a9e"]
+MIXED = [TEXTS[0], [3, 4], [{"role": "user", "content": "hi"}]]
+FILES = {
+    "p.txt": ("\n".join(TEXTS), TEXTS),
+    "p.json": (json.dumps(MIXED, indent=1, ensure_ascii=False), MIXED),
+    "p.jsonl": ("\n".join(json.dumps(p, ensure_ascii=False) for p in MIXED), MIXED),
+}
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return wb.read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n\n"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding, newline):
+    text, prompts = FILES[name]
+    assert read(tmp_path, name, f"\n{text}\n".replace("\n", newline).encode(encoding)) == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("p.jsonl", '{"prompt": "a", "id": 1}\n{"input_ids": [1, 2]}', ["a", [1, 2]]),
+        ("p.json", '{"prompts": ["a", "b"]}', ["a", "b"]),
+        ("p.json", "[1, 2]", [[1, 2]]),
+        ("p.json", '"a"\n"b"', ["a", "b"]),
+        ("p.jsonl", '[\n "a",\n "b"\n]', ["a", "b"]),
+        ("p", "[citation needed]", ["[citation needed]"]),
+    ],
+)
+def test_common_shapes(tmp_path, name, content, prompts):
+    assert read(tmp_path, name, content) == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.txt", " \n\n", "holds no prompts"),
+        ("p.json", "[]", "holds no prompts"),
+        ("p.txt", "caf\u00e9".encode("latin-1"), "Save it as UTF-8"),
+        ("p.json", '["a",\n b]', "line 2"),
+        ("p.jsonl", '"a"\n\n{"prompt": ', "line 3"),
+        ("p.json", '["a", ""]', "prompt 1 is empty"),
+        ("p.json", '[{"role": "User ", "content": "a"}]', "the role 'User '"),
+        ("p.json", '[{"role": null, "content": "a"}]', "the role None"),
+        ("p.jsonl", '{"question": "a"}', "prompt 0 is not text"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, name, content, message):
+    with pytest.raises(wb.UsageError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_a_missing_file_is_refused(tmp_path):
+    with pytest.raises(wb.UsageError, match="Check the path"):
+        wb.read_prompts(tmp_path / "absent.txt")
+
+
+@pytest.mark.parametrize("prompts", ["text", [], [""], [[]], [[-1]], [[1.5]], [[True]], [3]])
+def test_bad_prompts_are_refused(prompts):
+    with pytest.raises(wb.UsageError):
+        check_prompts(prompts)

@@ -1,0 +1,56 @@
+"""Undo what terminals, web pages and word processors do to a command, and strip its secrets."""
+
+from __future__ import annotations
+
+import re
+
+from workbench.base.privacy import REMOVED, Scrubber, is_secret
+
+_TYPOGRAPHY = str.maketrans(
+    {
+        **dict.fromkeys("\u201c\u201d\u201e", '"'),
+        **dict.fromkeys("\u2018\u2019", "'"),
+        **dict.fromkeys("\u00a0\u202f\u3000", " "),
+        **dict.fromkeys("\u2010\u2011\u2212", "-"),
+        **dict.fromkeys("\u200b\ufeff\0"),
+        "\uff0c": ",",
+    }
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_LONG_DASH = re.compile(r"(?<!\S)-?[\u2013\u2014]-?(?=[A-Za-z])")
+_FENCE = re.compile(r"(?m)^[ \t]*```\w*[ \t]*$|```")
+_PROMPT = re.compile(
+    r"(?m)^[ \t]*(?:\([\w.-]+\) )*"
+    r"(?:(?:\[[^\]\n]*@[^\]\n]*\]|[\w.-]+@[\w.-]+(?:[: ][^\s$#%]*)? ?|bash-[\d.]+)[$#%] ?"
+    r"|PS [^>\n]*> |In \[\d+\]: |(?:>>>|\.\.\.:?|[$%>\u276f]) |!(?=\w))"
+)
+_NAME = re.compile(r"(?<![\w-])(-*)([A-Za-z][\w.-]*)")
+_VALUE = r""""[^"\n]*"|'[^'\n]*'|(?:[^\s\\]|\\\S)+"""
+_GAP = r"(?:[ \t]|\\[ \t]*\n)+"
+# A flag may take several keys. A later word with a slash is more likely the model.
+_AFTER_FLAG = re.compile(
+    rf"""(?:=|["'],\s*|{_GAP}(?!--))((?:{_VALUE})(?:{_GAP}(?![-|&;>#]|\S*/)(?:{_VALUE}))*)"""
+)
+_AFTER_NAME = re.compile(
+    r"""["']?\]?(?:=|[ \t]+=[ \t]*|:[ \t]*)"""
+    r"""(\[[^\]\n]*\]|[ \t]*"[^"\n]*"|[ \t]*'[^'\n]*'|["']?[^\s,;)"']+)"""
+)
+
+
+def clean(text: str) -> str:
+    text = _COLOUR.sub("", re.sub(r"\r\n?", "\n", text)).translate(_TYPOGRAPHY)
+    text = _FENCE.sub("", _LONG_DASH.sub("--", text)).strip()
+    if text.startswith("`") and text.endswith("`"):
+        text = text.strip("`")
+    return _without_secrets(_PROMPT.sub("", text)).strip()
+
+
+def _without_secrets(text: str) -> str:
+    parts, done = [], 0
+    for name in _NAME.finditer(text):
+        if name.start() >= done and is_secret(name.group(2)):
+            value = (_AFTER_FLAG if name.group(1) else _AFTER_NAME).match(text, name.end())
+            if value and value.group(1) != "None":
+                parts += [text[done : value.start(1)], REMOVED]
+                done = value.end(1)
+    return Scrubber().secrets("".join([*parts, text[done:]]))

@@ -1,0 +1,29 @@
+"""What the readers of commands, calls and log lines hand on: settings, with their places."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One flag, keyword or variable."""
+
+    name: str  # as typed; empty for a model given by position
+    value: str | None  # None: it would take running something to know it
+    span: Span
+    value_span: Span | None = None  # None: a flag that stands alone
+    variable: bool = False
+
+
+@dataclass
+class Scan:
+    form: Literal["command", "call", "log"]
+    items: list[Item] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # what is not a setting at all
+    start: int = 0  # where a variable can be added
+    end: int = 0  # where an argument can be added
+    container: bool = False  # variables reach it only through -e
