@@ -21,11 +21,13 @@ from workbench.config.settings import Config
 from workbench.diagnosis import inside
 from workbench.diagnosis.cure import Cure
 from workbench.diagnosis.investigation import Investigation
+from workbench.diagnosis.reproducer import write_reproducer
 from workbench.runner.pair import whole_number
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Operation
 from workbench.views import command, plain
+from workbench.views.redaction import redacted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -144,23 +146,39 @@ class Result:
 
         return draw(self._comparison)
 
-    def to_html(self, path: PathLike) -> Path:
-        """Write the report: one file that opens offline."""
+    def _shown(self, redact: bool) -> Comparison:
+        return redacted(self._comparison) if redact else self._comparison
+
+    def to_html(self, path: PathLike, redact: bool = False) -> Path:
+        """Write the report: one file that opens offline.
+
+        `redact` leaves out prompts, token ids and generated text. A full trace still reveals them.
+        """
         from workbench.views.report import page
 
-        return write_text(path, page(self._comparison))
+        return write_text(path, page(self._shown(redact)))
 
-    def to_json(self, path: PathLike) -> Path:
-        return write_text(path, plain.as_json(self._comparison))
+    def to_json(self, path: PathLike, redact: bool = False) -> Path:
+        return write_text(path, plain.as_json(self._shown(redact)))
 
-    def to_markdown(self, path: PathLike | None = None) -> str:
+    def to_markdown(self, path: PathLike | None = None, redact: bool = False) -> str:
         """The text for a ticket. With a `path`, it is written there too."""
         from workbench.views.report import ticket
 
-        text = ticket(self._comparison)
+        script = self._command(self._case.sides, command.python_call)
+        if redact:
+            script = command.without_prompts(script, [self.trace_a.manifest, self.trace_b.manifest])
+        text = ticket(self._shown(redact), script)
         if path is not None:
             write_text(path, text)
         return text
+
+    def to_reproducer(self, folder: PathLike) -> Path:
+        """Write the culprit's input, weights and outputs, and a script that shows the mismatch.
+
+        Like a trace, the input reveals the prompt.
+        """
+        return write_reproducer(self._case, folder)
 
     def _repr_html_(self) -> str:
         from workbench.views.report import fragment

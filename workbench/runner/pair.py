@@ -10,6 +10,7 @@ from workbench.base.files import PathLike
 from workbench.checkpoint.architecture import require_same_architecture
 from workbench.config.prompts import DEFAULT_PROMPT, check_prompts
 from workbench.engines.task import Task
+from workbench.runner import cache
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
 
@@ -46,8 +47,12 @@ def after(leader: Trace, task: Task, prompts_given: bool = False) -> Task:
 def record(side: Side, title: str, task: Task, out: PathLike | None = None) -> Trace:
     if side.trace is not None:
         return side.trace
-    with side.session(title) as session:
-        return session.run(task, out)
+
+    def run() -> Trace:
+        with side.session(title) as session:
+            return session.run(task, out)
+
+    return cache.cached(side, task, out, run)
 
 
 def record_pair(a: Side, b: Side, task: Task, prompts_given: bool) -> tuple[Trace, Trace]:

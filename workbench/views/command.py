@@ -34,6 +34,26 @@ def _supplies_prompts(sides: list[Side]) -> bool:
     return any(side.trace is not None and not side.trace.temporary for side in sides)
 
 
+def _prompt_argument(run: Manifest) -> str:
+    return f"prompts={[sequence.prompt for sequence in run.sequences]!r}"
+
+
+def _prompt_words(run: Manifest) -> list[str]:
+    prompts = [sequence.prompt for sequence in run.sequences]
+    if all(isinstance(p, str) and printable(p) == p and p[:1] != "-" for p in prompts):
+        return [word for prompt in prompts for word in ("--prompt", prompt)]
+    return [word for prompt in prompts for word in ("--prompt-json", json.dumps(prompt))]
+
+
+def without_prompts(command: str, runs: list[Manifest]) -> str:
+    """A command or a call that was written for one of `runs`, with a stand-in for its prompts."""
+    for run in sorted(runs, key=lambda run: -len(_prompt_argument(run))):
+        if run.sequences:
+            command = command.replace(shlex.join(_prompt_words(run)), "--prompt REDACTED")
+            command = command.replace(_prompt_argument(run), "prompts=['REDACTED']")
+    return command
+
+
 def python_call(verb: str, sides: list[Side], run: Manifest) -> str:
     shared = _shared_model(sides)
     texts = [_side_text(side, shared) for side in sides]
@@ -41,7 +61,7 @@ def python_call(verb: str, sides: list[Side], run: Manifest) -> str:
     arguments = [name if text is None else repr(text) for name, text in zip(names, texts)]
     arguments += [f"model={Scrubber().text(shared)!r}"] if shared else []
     if not _supplies_prompts(sides):
-        arguments += [f"prompts={[s.prompt for s in run.sequences]!r}"] if run.sequences else []
+        arguments += [_prompt_argument(run)] if run.sequences else []
         arguments += [f"new_tokens={run.detail.new_tokens}"]
     arguments += [f"repeats={run.detail.repeats}"] if run.detail.repeats > 1 else []
     return f"wb.{verb}({', '.join(arguments)})"
@@ -57,10 +77,6 @@ def repeat_command(verb: str, sides: list[Side], run: Manifest) -> str:
     for flag, text in zip(["--a", "--b"] if len(sides) > 1 else ["--config"], texts):
         words += [flag, str(text)]
     if not _supplies_prompts(sides):
-        prompts = [sequence.prompt for sequence in run.sequences]
-        plain = all(isinstance(p, str) and printable(p) == p and p[:1] != "-" for p in prompts)
-        for prompt in prompts:
-            words += ["--prompt", prompt] if plain else ["--prompt-json", json.dumps(prompt)]
-        words += ["--new-tokens", str(run.detail.new_tokens)]
+        words += [*_prompt_words(run), "--new-tokens", str(run.detail.new_tokens)]
     words += ["--repeats", str(run.detail.repeats)] if run.detail.repeats > 1 else []
     return shlex.join(words)

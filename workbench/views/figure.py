@@ -9,6 +9,9 @@ from __future__ import annotations
 import io
 import math
 import textwrap
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
@@ -21,6 +24,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from workbench.analysis.comparison import Comparison
 from workbench.analysis.findings import SideName
 from workbench.analysis.tolerances import compute_dtype, limits
+from workbench.base.privacy import Scrubber
 from workbench.base.text import number, printable
 from workbench.views import wording
 from workbench.views.layers import Column, columns, marked
@@ -49,6 +53,16 @@ _TOP_LANE = 0.93  # of a panel's height, where inf and NaN are drawn
 _BAND_MARGIN = 2
 
 
+_DRAWING = threading.RLock()
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """matplotlib's settings are global, and the widget draws from more than one thread."""
+    with _DRAWING, matplotlib.style.context(["default", STYLE]):
+        yield
+
+
 class NotebookFigure(Figure):
     """Shows itself in a notebook with no need for pyplot, which would keep it alive."""
 
@@ -58,8 +72,13 @@ class NotebookFigure(Figure):
 
 def as_png(figure: Figure, dpi: int = 110) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
+    with styled():  # tick labels are made only now
+        figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
     return buffer.getvalue()
+
+
+def safe(text: str) -> str:
+    return Scrubber().text(printable(text))
 
 
 def plain_log_axis(axis: Any) -> None:
@@ -68,7 +87,7 @@ def plain_log_axis(axis: Any) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 
-def _log_panel(axes: Axes, title: str, values: Any, lane: bool) -> float:
+def log_panel(axes: Axes, title: str, values: Any, lane: bool) -> float:
     """Set a log scale that holds `values`, and return the floor at which zero is drawn."""
     values = np.asarray(values, dtype=float)
     shown = values[np.isfinite(values) & (values > 0)]
@@ -82,10 +101,13 @@ def _log_panel(axes: Axes, title: str, values: Any, lane: bool) -> float:
     return float(low)
 
 
-def _nonfinite_lane(axes: Axes, bad: list[bool], label: str = "inf or NaN") -> None:
-    x = np.flatnonzero(bad)
+def nonfinite_lane(
+    axes: Axes, bad: list[bool], label: str = "inf or NaN", spacing: int = 1
+) -> None:
+    x = spacing * np.flatnonzero(bad)
     if len(x):
-        style = {"color": NONFINITE, "marker": "X", "markersize": 8, "linestyle": "none"}
+        size = 8 if len(bad) <= 32 else 5
+        style = {"color": NONFINITE, "marker": "X", "markersize": size, "linestyle": "none"}
         lane = np.full(len(x), _TOP_LANE)
         axes.plot(x, lane, transform=axes.get_xaxis_transform(), label=label, **style)  # type: ignore[arg-type]
 
@@ -98,7 +120,7 @@ def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> Non
         band + (comparison.seen.roundoff / 2 if sound else 0)
     )
     bad = [math.isinf(column.error()) for column in layers]
-    floor = _log_panel(
+    floor = log_panel(
         axes, "Divergence of B from A (relative error)", [worst, median, band], any(bad)
     )
     x = np.arange(len(layers))
@@ -116,7 +138,7 @@ def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> Non
             fontsize=8,
             color=MUTED,
         )
-    _nonfinite_lane(axes, bad)
+    nonfinite_lane(axes, bad)
 
 
 def _added(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
@@ -127,14 +149,14 @@ def _added(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
     bad = [column.nonfinite("a") or column.nonfinite("b") for column in layers]
     values = np.concatenate([*series.values(), [0.1, 2]]).clip(min=0.01)
     title = "Error that a module adds (1 = the most that rounding may add)"
-    floor = _log_panel(axes, title, values, any(bad))
+    floor = log_panel(axes, title, values, any(bad))
     axes.axhspan(floor / 2, 1, color=HEALTHY, alpha=0.16, linewidth=0, label="rounding")
     for side, excess in series.items():
         # After an inf or NaN there is nothing left to judge.
         spent = [e == 0 and c.nonfinite(side) for e, c in zip(excess, layers)]
         shown = np.where(spent, np.nan, excess.clip(min=0.01))
         axes.plot(shown, label=f"{side.upper()}'s worst module", **SIDES[side])
-    _nonfinite_lane(axes, bad)
+    nonfinite_lane(axes, bad)
 
 
 def _magnitude(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
@@ -146,10 +168,10 @@ def _magnitude(axes: Axes, comparison: Comparison, layers: list[Column]) -> None
     dtypes = {compute_dtype(trace) for trace in comparison.seen.traces.values()}
     limit = float(limits("float16").max)
     values = np.concatenate([*sizes.values(), hidden, [limit]])
-    floor = _log_panel(axes, "Largest magnitude", values, any(bad["a"] + bad["b"]))
+    floor = log_panel(axes, "Largest magnitude", values, any(bad["a"] + bad["b"]))
     for side, size in sizes.items():
         shown = np.where((size == 0) & bad[side], np.nan, np.maximum(size, floor))
-        label = textwrap.fill(printable(wording.side_name(comparison, side)), 26, max_lines=3)
+        label = textwrap.fill(safe(wording.side_name(comparison, side)), 26, max_lines=3)
         axes.plot(shown, label=label, **SIDES[side])
     unused = "" if "float16" in dtypes else "\n(neither side uses it)"
     axes.axhline(limit, color=INK, linestyle=":", label=f"float16 limit, {number(limit)}{unused}")
@@ -164,7 +186,17 @@ def _magnitude(axes: Axes, comparison: Comparison, layers: list[Column]) -> None
             label="true size of the\noverflowing operation",
         )
     where = " and ".join(side.upper() for side in SIDES if any(bad[side]))
-    _nonfinite_lane(axes, [a or b for a, b in zip(*bad.values())], f"inf or NaN in {where}")
+    nonfinite_lane(axes, [a or b for a, b in zip(*bad.values())], f"inf or NaN in {where}")
+
+
+def _cost(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
+    cost = comparison.evidence.cost
+    points = [(x, cost[n]) for x, column in enumerate(layers) for n in column.names if n in cost]
+    x, sizes = np.array(points, dtype=float).reshape(-1, 2).T
+    bad = [any(not math.isfinite(cost.get(n, 0)) for n in column.names) for column in layers]
+    floor = log_panel(axes, "What quantising costs (relative error)", sizes, any(bad))
+    axes.plot(x, np.maximum(sizes, floor), "D", color=MUTED, markersize=3, label="one module")
+    nonfinite_lane(axes, bad)
 
 
 def _heatmap(axes: Axes, comparison: Comparison, layers: list[Column], wide: bool) -> None:
@@ -251,13 +283,14 @@ def _mark(panels: list[Axes], comparison: Comparison, layers: list[Column]) -> N
 
 def draw(comparison: Comparison, wide: bool = True) -> Figure:
     """The narrow form is for a phone: its legends sit under the panels."""
-    with matplotlib.style.context(["default", STYLE]):
+    with styled():
         layers = columns(comparison)
         painters = [_divergence, *([_added] if comparison.evidence.added else []), _magnitude]
+        painters += [_cost] if comparison.evidence.cost else []
         size = (9.6, 1.6 * len(painters) + 2.6) if wide else (4.6, 2.2 * len(painters) + 3.2)
         figure = NotebookFigure(size, layout="constrained")
         lines = [wording.headline(comparison), *comparison.verdict.labels]
-        title = "\n".join(textwrap.fill(printable(line), 96 if wide else 44) for line in lines)
+        title = "\n".join(textwrap.fill(safe(line), 96 if wide else 44) for line in lines)
         figure.suptitle(title, x=0.01, ha="left", fontsize=11, color=INK)
         panels = list(figure.subplots(len(painters) + 1, sharex=True))
         if not layers:
@@ -280,7 +313,7 @@ def _finish(panels: list[Axes], layers: list[Column], mark: int | None, wide: bo
     for n in [mark, 0, len(layers) - 1, *range(1, len(layers), step)]:
         if n is not None and all(abs(n - other) >= step for other in ticks):
             ticks.append(n)
-    panels[-1].set_xticks(sorted(ticks), [printable(layers[n].label) for n in sorted(ticks)])
+    panels[-1].set_xticks(sorted(ticks), [safe(layers[n].label) for n in sorted(ticks)])
     panels[-1].set_xlim(-0.5, len(layers) - 0.5)
     panels[-1].set_xlabel("layer")
     for axes in panels:

@@ -65,10 +65,10 @@ def as_json(comparison: Comparison) -> str:
         "unmatched": [site.module.name for site in seen.sites if site.divergence is None],
     }
     document = {
-        **Scrubber().data(facts),
+        **facts,
         "cure": asdict(evidence.cure) if evidence.cure else None,
         "texts": [asdict(text) for text in wording.texts(comparison)],
         "command": comparison.command,
         "sites": [{k: None if v != v else v for k, v in row.items()} for row in comparison.rows()],
     }
-    return json.dumps(strict_json(document), indent=1, allow_nan=False) + "\n"
+    return json.dumps(Scrubber().data(strict_json(document)), indent=1, allow_nan=False) + "\n"

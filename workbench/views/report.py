@@ -10,13 +10,18 @@ from functools import cache
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
+from matplotlib.figure import Figure
 
 from workbench import __version__
 from workbench.analysis.comparison import Comparison
-from workbench.base.text import module_name, number, percent, printable
+from workbench.analysis.question import quantisation
+from workbench.base.privacy import Scrubber
+from workbench.base.text import count, module_name, number, percent, printable
 from workbench.views import wording
 from workbench.views.figure import as_png, draw
 from workbench.views.layers import columns, marked
+from workbench.views.redaction import NOTICE
 
 
 def _shown(value: Any) -> Any:
@@ -25,6 +30,23 @@ def _shown(value: Any) -> Any:
     if isinstance(value, float):
         return "-" if math.isnan(value) else number(value)
     return "-" if value is None else value
+
+
+@jinja2.pass_context
+def _scrubbed(context: Any, value: Any) -> Any:
+    """Every value of every template passes through here."""
+    shown = _shown(value)
+    return context["scrubber"].text(shown) if type(shown) is str else shown
+
+
+@jinja2.pass_context
+def _clipped(context: Any, text: str, most: int) -> str:
+    """A ticket holds 65,536 characters. Scrubbed first, since half a secret is not recognised."""
+    text = context["scrubber"].text(text)
+    if len(text) <= most:
+        return text
+    gap = f"[{count(len(text) - most, 'character')} left out]"
+    return f"{text[: most // 2]}\n{gap}\n{text[-most // 2 :]}"
 
 
 def _as_text(prompt: Any) -> str:
@@ -36,8 +58,8 @@ def _ticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def fenced(text: str) -> str:
-    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
+def fenced(text: str, language: str = "text") -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
 
 
 def code_span(value: Any) -> str:
@@ -47,19 +69,25 @@ def code_span(value: Any) -> str:
 
 
 @cache
-def templates() -> jinja2.Environment:
+def _templates(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("workbench.views"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(p) for p in (package, "workbench.views")]),
         autoescape=jinja2.select_autoescape(["html"]),
         undefined=jinja2.StrictUndefined,
-        finalize=_shown,
+        finalize=_scrubbed,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(
         as_text=_as_text, fenced=fenced, code=code_span, module=module_name, percent=percent
     )
+    environment.filters.update(clip=_clipped, count_of=count)
     return environment
+
+
+def render(template: str, package: str = "workbench.views", /, **context: Any) -> str:
+    """A template of `package` may include those of the views."""
+    return _templates(package).get_template(template).render(context, scrubber=Scrubber())
 
 
 def _context(comparison: Comparison) -> dict[str, Any]:
@@ -72,7 +100,9 @@ def _context(comparison: Comparison) -> dict[str, Any]:
         "names": {side: wording.side_name(comparison, side) for side in seen.traces},
         "texts": wording.texts(comparison),
         "others": wording.other_findings(comparison),
-        "notes": wording.notes(comparison),
+        "notes": [note for note in wording.notes(comparison) if note != NOTICE],
+        "notice": NOTICE if NOTICE in evidence.notes else None,
+        "cost": sorted(evidence.cost.items(), key=lambda item: -item[1]),
         "harm": seen.harm,
         "overflows": evidence.overflows,
         "risks": wording.fp16_risks(comparison),
@@ -84,34 +114,54 @@ def _context(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _image(comparison: Comparison, wide: bool) -> str:
-    return base64.b64encode(as_png(draw(comparison, wide), 150)).decode()
+def image(figure: Figure, dpi: int = 150) -> Markup:
+    """For a `data:` address."""
+    return Markup(base64.b64encode(as_png(figure, dpi)).decode())
 
 
-def _html(comparison: Comparison, template: str, standalone: bool) -> str:
+def _html(comparison: Comparison, template: str, narrow: bool, tables: bool) -> str:
     layers, rows = columns(comparison), {row["module"]: row for row in comparison.rows()}
-    return (
-        templates()
-        .get_template(template)
-        .render(
-            _context(comparison),
-            figure=_image(comparison, wide=True) if layers else None,
-            narrow_figure=_image(comparison, wide=False) if layers and standalone else None,
-            layers=[(c, [rows[name] for name in c.names]) for c in layers] if standalone else [],
-            marked=marked(comparison, layers),
-            faulty={finding.module for finding in comparison.evidence.findings},
-        )
+    return render(
+        template,
+        **_context(comparison),
+        figure=image(draw(comparison)) if layers else None,
+        narrow_figure=image(draw(comparison, wide=False)) if layers and narrow else None,
+        layers=[(c, [rows[name] for name in c.names]) for c in layers] if tables else [],
+        marked=marked(comparison, layers),
+        faulty={finding.module for finding in comparison.evidence.findings},
     )
 
 
 def page(comparison: Comparison) -> str:
-    return _html(comparison, "page.html", standalone=True)
+    return _html(comparison, "page.html", narrow=True, tables=True)
 
 
 def fragment(comparison: Comparison) -> str:
     """For a notebook, where `result.table` takes the place of the tables of modules."""
-    return _html(comparison, "report.html", standalone=False)
+    return _html(comparison, "report.html", narrow=False, tables=False)
 
 
-def ticket(comparison: Comparison) -> str:
-    return templates().get_template("ticket.md").render(_context(comparison))
+def overview(comparison: Comparison) -> str:
+    """The report's first screen, for a page that has the style sheet already."""
+    return _html(comparison, "overview.html", narrow=True, tables=False)
+
+
+def _by_owner(a: Any, b: Any) -> dict[str, str]:
+    """Each side's JSON, given once if the two are the same."""
+    owned = {"both sides": a} if a == b else {"A": a, "B": b}
+    scrubbed = Scrubber().data({owner: value for owner, value in owned.items() if value})
+    return {owner: json.dumps(value, indent=1) for owner, value in scrubbed.items()}
+
+
+def ticket(comparison: Comparison, script: str) -> str:
+    """`script` is the line of Python that repeats the run."""
+    traces = comparison.seen.traces.values()
+    # The settings' table has each side's dtype, and the same config need not be shown twice.
+    configs = [{k: v for k, v in t.manifest.model.config.items() if k != "dtype"} for t in traces]
+    return render(
+        "ticket.md",
+        **_context(comparison),
+        script=script,
+        configs=_by_owner(*configs),
+        quantisation=_by_owner(*map(quantisation, traces)),
+    )

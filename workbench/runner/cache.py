@@ -1,0 +1,292 @@
+"""Keep traces on disk, under a digest of everything that affects them.
+
+A miss costs time and a stale hit costs the truth, so whatever cannot be identified is not cached.
+Only the digest is stored: no setting, variable or path is written down beside a trace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import re
+import site
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+import workbench
+from workbench.base.errors import UsageError
+from workbench.base.files import PathLike
+from workbench.base.privacy import Scrubber, is_secret
+from workbench.base.text import count
+from workbench.checkpoint.locate import folder_at_hand
+from workbench.engines.environment import describe_environment
+from workbench.engines.task import Task
+from workbench.runner.capabilities import capabilities
+from workbench.runner.process import interpreter
+from workbench.runner.sides import Side
+from workbench.trace.reader import Trace
+
+DEFAULT_GIB = 10.0
+_PACKAGE = Path(workbench.__file__).parent
+_ENTRY = re.compile(r"[0-9a-f]{64}\.zip")
+_PATCHED_IN_PLACE = ("transformers", "gptqmodel", "vllm")  # people edit these while they debug
+_CODE = (".py", ".so", ".cu", ".json")
+_MOST_FILES = 50_000  # in one source tree
+# Any variable may switch a kernel, so all count except those of a shell or a notebook session, and
+# those that libraries set in this process as they are imported.
+_IDLE_VARIABLES = re.compile(
+    r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|STY|PS1|LS_COLORS|MPLBACKEND|.*PAGER"
+    r"|.*COLOR.*|(TERM|TMUX|SSH_|XDG_|DBUS_|VSCODE_|JPY_|JUPYTER|PYDEVD_|PYTEST_).*"
+    r"|WORKBENCH_CACHE.*|TORCHINDUCTOR_CACHE_DIR|KMP_DUPLICATE_LIB_OK|KMP_INIT_AT_FORK"
+)
+
+Facts = dict[str, Any]
+
+
+class _UnknownError(Exception):
+    """Something that affects the trace cannot be identified."""
+
+
+def folder() -> Path | None:
+    """None when the cache is switched off."""
+    chosen = os.environ.get("WORKBENCH_CACHE")
+    if chosen:
+        return None if chosen.lower() == "off" else Path(chosen).expanduser() / "traces"
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(base) / "numerics-workbench" / "traces"
+
+
+def describe() -> str:
+    where = folder()
+    if where is None:
+        return "The trace cache is off (WORKBENCH_CACHE=off)."
+    sizes = [status.st_size for _, status in _entries()]
+    return Scrubber().text(
+        f"{where}: {count(len(sizes), 'trace')}, {sum(sizes) / 2**20:,.1f} MiB "
+        f"of at most {_limit() / 2**30:g} GiB."
+    )
+
+
+def clear() -> int:
+    """Remove every entry, and say how many there were. Open traces stay readable."""
+    entries = _entries()
+    for path, _ in entries:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot remove {path}: {error.strerror}. Check its owner.") from None
+    return len(entries)
+
+
+def key(side: Side, task: Task) -> str | None:
+    """What identifies this side's trace; None if it has to be run every time."""
+    facts = _facts(side, task)
+    return None if facts is None else _digest(facts)
+
+
+def cached(side: Side, task: Task, out: PathLike | None, run: Callable[[], Trace]) -> Trace:
+    """The stored trace of this side and task, or else the one that `run` makes."""
+    where = folder()
+    if where is None:
+        return run()
+    limit, before = _limit(), _facts(side, task)
+    found = None if before is None else _open(where / f"{_digest(before)}.zip")
+    if found is not None:
+        return found if out is None else Trace(found.save(out))
+    trace = run()
+    # The run may have downloaded files. It must not have seen one change.
+    after = None if trace.failed else _facts(side, task)
+    if after is not None and all(after.get(name) == fact for name, fact in (before or {}).items()):
+        with contextlib.suppress(OSError, UsageError):  # a full or read-only disk: go without
+            _store(trace, where / f"{_digest(after)}.zip", limit)
+    return trace
+
+
+def _limit() -> float:
+    text = os.environ.get("WORKBENCH_CACHE_GIB") or str(DEFAULT_GIB)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text) * 2**30
+    raise UsageError(f"WORKBENCH_CACHE_GIB is {text!r}. Give a number of GiB, such as 20.")
+
+
+def _entries() -> list[tuple[Path, os.stat_result]]:
+    """The least recently used first."""
+    where, found = folder(), []
+    for path in where.glob("*.zip") if where else ():
+        with contextlib.suppress(OSError):  # another process evicted it
+            found += [(path, path.stat())] if _ENTRY.fullmatch(path.name) else []
+    return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
+
+
+def _open(path: Path) -> Trace | None:
+    try:
+        trace = Trace(path)
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                return None
+    except (UsageError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    # As with a fresh run, no command may name this file. Set late, the flag deletes nothing.
+    trace.temporary = True
+    return trace
+
+
+def _store(trace: Trace, path: Path, limit: float) -> None:
+    if trace.path.stat().st_size > limit:
+        return
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.chmod(0o700)  # a trace reveals its prompt
+    trace.save(path).chmod(0o600)
+    entries = _entries()
+    total = sum(status.st_size for _, status in entries)
+    for oldest, status in entries:
+        if total > limit and oldest != path:
+            oldest.unlink(missing_ok=True)
+            total -= status.st_size
+
+
+def _digest(facts: Facts) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _facts(side: Side, task: Task) -> Facts | None:
+    if side.module is not None or side.trace is not None or task.repeats > 1:
+        return None
+    config = side.config
+    variables = {**os.environ, **config.env}
+    checkpoint = folder_at_hand(config.model, config.args.get("revision"))
+    if checkpoint is None:
+        return None
+    named = [value for value in (*config.args.values(), *config.env.values()) if "/" in value]
+    try:
+        return {
+            "config": str(config),
+            "task": dataclasses.asdict(task),
+            "workbench": _own_source(),
+            "hardware": _hardware(),
+            "variables": {
+                name: value
+                for name, value in variables.items()
+                if not (_IDLE_VARIABLES.fullmatch(name) or is_secret(name))
+            },
+            **_data_stamps(checkpoint),
+            **{path: stamp(path) for path in named if os.path.isfile(path)},
+            **_tokenizer(side.tokenizer),
+            **_software(interpreter(config), variables),
+        }
+    except (_UnknownError, OSError, ValueError):
+        return None
+
+
+def stamp(path: PathLike) -> tuple[int, ...]:
+    """The change time is there because a copy can put the modification time back."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:  # a dangling link
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _data_stamps(root: Path) -> Facts:
+    paths = [*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*")]
+    return {str(path.absolute()): stamp(path) for path in paths if path.is_file()}
+
+
+def _tokenizer(tokenizer: Any) -> Facts:
+    if tokenizer is None:
+        return {}
+    if isinstance(tokenizer, str):
+        from huggingface_hub import try_to_load_from_cache
+
+        root = Path(tokenizer).expanduser()
+        if not root.is_dir():
+            found = try_to_load_from_cache(tokenizer, "tokenizer_config.json")
+            if not isinstance(found, str):
+                raise _UnknownError
+            root = Path(found).parent
+        return {"tokenizer": str(root.absolute()), **_data_stamps(root)}
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise _UnknownError
+    settings = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.init_kwargs]
+    return {"tokenizer": [tokenizer.backend_tokenizer.to_str(), repr(settings)]}
+
+
+def _software(python: str, variables: Mapping[str, str]) -> Facts:
+    facts: Facts = {"python": [python, stamp(python)]}
+    trees = [Path(entry) for entry in variables.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    for packages in _site_packages(python):
+        listed = [path for path in packages.iterdir() if path.name != "__pycache__"]
+        facts[str(packages)] = {p.name: stamp(p) if _is_marker(p) else () for p in listed}
+        trees += [packages / name for name in _PATCHED_IN_PLACE]
+        trees += _editable_sources(packages)
+    for tree in trees:
+        facts[f"source {tree.absolute()}"] = _code_stamps(tree)
+    return facts
+
+
+def _is_marker(path: Path) -> bool:
+    """A package's own folder is not one: it changes when Python first compiles the package."""
+    return path.suffix in (".dist-info", ".egg-info", ".pth", ".py", ".so")
+
+
+def _site_packages(python: str) -> list[Path]:
+    if python == sys.executable:
+        found = [Path(path) for path in (*site.getsitepackages(), site.getusersitepackages())]
+    else:
+        prefixes = {Path(python).parents[1], Path(python).resolve().parents[1]}
+        found = [p for prefix in sorted(prefixes) for p in prefix.glob("lib*/python*/*-packages")]
+    if not any((path / "torch").is_dir() for path in found):  # a wrapper script, say
+        raise _UnknownError
+    return [path for path in found if path.is_dir()]
+
+
+def _editable_sources(packages: Path) -> Iterator[Path]:
+    for record in packages.glob("*.dist-info/direct_url.json"):
+        origin = json.loads(record.read_bytes())
+        source = Path(unquote(urlparse(origin.get("url", "")).path))
+        if origin.get("dir_info", {}).get("editable") and source != _PACKAGE.parent:
+            yield source
+
+
+def _code_stamps(tree: Path) -> Facts:
+    if tree.is_file():
+        return {"": stamp(tree)}
+    stamps, seen = {}, 0
+    for parent, folders, names in os.walk(tree):
+        folders[:] = [name for name in folders if name[0] != "." and name != "__pycache__"]
+        seen += len(names)
+        if seen > _MOST_FILES:
+            raise _UnknownError
+        for name in names:
+            if name.endswith(_CODE):
+                stamps[f"{parent}/{name}"] = stamp(f"{parent}/{name}")
+    return stamps
+
+
+@cache
+def _own_source() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _hardware() -> list[Any]:
+    driver = Path("/proc/driver/nvidia/version")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    facts = describe_environment(gpus=False)
+    gpus = [capabilities().gpus, driver.read_text() if driver.exists() else None]
+    return [facts["platform"], facts["cpu"], cores, *gpus]

@@ -1,0 +1,83 @@
+"""The figure of one module: error by token, error by channel or head, and values against range."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from workbench.analysis.observation import Observation
+from workbench.analysis.tolerances import compute_dtype, limits
+from workbench.base.text import number
+from workbench.views import figure as base
+from workbench.views.detail import EXPONENTS, Detail
+
+_MOST_POINTS = 512
+_NEARBY = 2.0**24  # a limit further than this from every value is named, and not drawn
+
+
+def _errors(axes: Axes, unit: str, errors: np.ndarray, nonfinite: np.ndarray) -> None:
+    size = math.ceil(len(errors) / _MOST_POINTS) or 1
+    title = f"Error by {unit}" + (f" (worst of each {size})" if size > 1 else "")
+    if np.isnan(errors).all():
+        axes.set_title(title)
+        axes.text(0.5, 0.5, "The sides have no rows in common.", ha="center", color=base.MUTED)
+        axes.set_axis_off()
+        return
+    starts = np.arange(0, len(errors), size)
+    worst = np.fmax.reduceat(np.where(np.isinf(errors), np.nan, errors), starts)
+    bad = np.logical_or.reduceat(nonfinite, starts)
+    floor = base.log_panel(axes, title, worst, bool(bad.any()))
+    shown = np.where(bad & (worst == 0), np.nan, np.maximum(worst, floor))
+    axes.plot(starts, shown, "o", color=base.INK, markersize=2 if len(starts) > 64 else 3.5)
+    base.nonfinite_lane(axes, bad.tolist(), spacing=size)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    notes = ["crosses: inf or NaN"] * bool(bad.any()) + ["lowest: zero"] * bool(
+        (shown == floor).any()
+    )
+    axes.set_xlabel(f"{unit} ({'; '.join(notes)})" if notes else unit)
+
+
+def _values(axes: Axes, seen: Observation, found: Detail) -> None:
+    axes.set_title("Values against the dtype's range")
+    used = np.flatnonzero(found.counts["a"] + found.counts["b"])
+    if not len(used):
+        axes.text(0.5, 0.5, "No finite, nonzero values.", ha="center", color=base.MUTED)
+        axes.set_axis_off()
+        return
+    span, edges = slice(used[0], used[-1] + 1), 2.0 ** EXPONENTS[used[0] : used[-1] + 1]
+    for side, counts in found.counts.items():
+        colour, name = (
+            base.SIDES[side]["color"],
+            f"{side.upper()}: {compute_dtype(seen.traces[side])}",
+        )
+        shape = {"fill": side == "b", "alpha": 0.6 if side == "b" else 1, "linewidth": 1.3}
+        axes.stairs(counts[span], [*edges, 2 * edges[-1]], color=colour, label=name, **shape)  # type: ignore[arg-type]
+    dtype = min(map(compute_dtype, seen.traces.values()), key=lambda name: limits(name).max)
+    low, high = float(limits(dtype).tiny), float(limits(dtype).max)
+    for bound in (low, high):
+        if edges[0] / _NEARBY < bound < edges[-1] * _NEARBY:
+            axes.axvline(bound, color=base.INK, linestyle=":")
+    axes.set_xscale("log")
+    axes.set_yscale("log")
+    tallest = max(int(counts.max()) for counts in found.counts.values())
+    axes.set_ylim(0.7, 2 * tallest**1.3)
+    for axis in (axes.xaxis, axes.yaxis):
+        base.plain_log_axis(axis)
+    axes.set_xlabel(f"magnitude ({dtype}: {number(low)} to {number(high)})")
+    axes.legend(loc="upper left", ncols=2, frameon=True, edgecolor="none", framealpha=1)
+
+
+def draw_detail(seen: Observation, module: str, found: Detail, wide: bool = True) -> Figure:
+    divergence = next(site.divergence for site in seen.sites if site.module.name == module)
+    by_token = divergence.errors if divergence else np.empty(0)
+    with base.styled():
+        figure = base.NotebookFigure((9.6, 2.5) if wide else (4.4, 6.4), layout="constrained")
+        tokens, units, values = figure.subplots(*((1, 3) if wide else (3, 1)))
+        _errors(tokens, "token", by_token, np.isinf(by_token))
+        _errors(units, found.unit, found.errors, found.nonfinite)
+        _values(values, seen, found)
+        return figure

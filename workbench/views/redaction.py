@@ -1,0 +1,73 @@
+"""A comparison with no prompts, token ids or generated text in it.
+
+Views are given the redacted copy, so none of them can leak by forgetting to ask. An exception's
+message may quote any part of its input, so only its type and its frames are kept.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from dataclasses import replace
+
+from workbench.analysis.comparison import Comparison
+from workbench.analysis.evidence import CureSearch
+from workbench.trace.reader import Trace
+from workbench.trace.schema import Manifest
+from workbench.views.command import without_prompts
+
+NOTICE = (
+    "Redacted: prompts, token ids, generated text and error messages are left out. "
+    "A full trace or a reproducer still reveals the prompt, so attach neither."
+)
+_FRAME = re.compile(r'^ *File "[^"\n]+", line \d+,? in \S+$', re.MULTILINE)
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?=: )")
+_WORKER_ENDED = re.compile(r"The worker (was killed|crashed|exited)[^:]*")
+
+
+def redacted(comparison: Comparison) -> Comparison:
+    seen, evidence = comparison.seen, comparison.evidence
+    runs = [trace.manifest for trace in seen.traces.values()]
+    return Comparison(
+        replace(seen, traces={side: _trace(trace) for side, trace in seen.traces.items()}),
+        replace(
+            evidence,
+            findings=[f.replace(why=None) if f.kind == "inputs" else f for f in evidence.findings],
+            checks=[
+                replace(c, detail=_error(c.detail)) if _EXCEPTION.match(c.detail) else c
+                for c in evidence.checks
+            ],
+            notes=[NOTICE, *evidence.notes],
+            cure=evidence.cure and _cure(evidence.cure, runs),
+        ),
+        without_prompts(comparison.command, runs),
+    )
+
+
+def _error(message: str) -> str:
+    kind = _WORKER_ENDED.match(message) or _EXCEPTION.match(message)
+    return f"{kind.group() if kind else 'An error'} (message redacted)"
+
+
+def _trace(trace: Trace) -> Trace:
+    outcome = trace.manifest.outcome
+    if trace.failed:
+        error = _error(outcome.error or "")
+        frames = _FRAME.findall(outcome.traceback or "")
+        outcome = replace(outcome, error=error, traceback="\n".join([*frames, error]))
+    view = copy.copy(trace)
+    view.manifest = replace(trace.manifest, sequences=(), outcome=outcome)
+    return view
+
+
+def _cure(search: CureSearch, runs: list[Manifest]) -> CureSearch:
+    trials = [
+        replace(
+            trial,
+            texts=(),
+            recipe=trial.recipe and without_prompts(trial.recipe, runs),
+            error=trial.error and _error(trial.error),
+        )
+        for trial in search.trials
+    ]
+    return replace(search, trials=tuple(trials))

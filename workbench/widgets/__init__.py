@@ -1,0 +1,1 @@
+"""The notebook's workbench. It needs ipywidgets, from the `notebook` extra."""

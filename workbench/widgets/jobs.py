@@ -1,0 +1,103 @@
+"""Run one job at a time in a background thread, with progress, Cancel, and errors in place."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+
+import ipywidgets
+
+from workbench.base.errors import UsageError, one_line
+from workbench.runner import progress
+from workbench.widgets.controls import button, column, pane, row, show
+from workbench.widgets.markup import html, note
+
+_EXIT_SECONDS = 5
+
+# A job does its slow work, and returns what puts the outcome on show.
+Job = Callable[[], Callable[[], None]]
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._cancelled = threading.Event()
+        self._error: Exception | None = None
+        self._lock = threading.RLock()
+        self._last: tuple[object, ...] = ()
+        self._bar, self._stage = ipywidgets.FloatProgress(max=1), pane("stage")
+        self._running = row(button("Cancel", self.cancel), self._bar, self._stage, name="running")
+        self.message = pane("message")
+        self.box = column(self._running, self.message)
+        show(self._running, False)
+
+    def start(self, title: str, job: Job) -> None:
+        """The job before it is cancelled, and ends first: two models may not fit at once."""
+        with self._lock:
+            self.cancel()
+            self._cancelled = threading.Event()
+            self._error, self._last = None, ()
+            self.message.value, self._stage.value, self._bar.value = "", note(title), 0
+            show(self._running, True)
+            arguments = (job, self._cancelled, self._thread)
+            self._thread = threading.Thread(target=self._work, args=arguments, daemon=True)
+            self._thread.start()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def wait(self) -> None:
+        try:
+            while self._thread is not None and self._thread.is_alive():
+                self._thread.join(0.1)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        if self._error is not None:
+            raise self._error
+
+    def _work(self, job: Job, cancelled: threading.Event, before: threading.Thread | None) -> None:
+        if before is not None:
+            before.join()
+        progress.listener.set(partial(self._progress, cancelled))
+        atexit.register(self._leave)
+        try:
+            self._progress(cancelled)
+            finish = job()
+            with self._lock:
+                self._progress(cancelled)
+                finish()
+                self._ended(cancelled, "")
+        except KeyboardInterrupt:
+            self._ended(cancelled, note("Cancelled."))
+        except UsageError as error:
+            self._ended(cancelled, note(str(error), "error"), error)
+        except Exception as error:
+            crash = html("crash.html", error=one_line(error), traceback=traceback.format_exc())
+            self._ended(cancelled, crash, error)
+        finally:
+            atexit.unregister(self._leave)
+
+    def _leave(self) -> None:
+        """When the kernel ends, give the job time to remove its workers and their files."""
+        self.cancel()
+        if self._thread is not None:
+            self._thread.join(_EXIT_SECONDS)
+
+    def _ended(self, job: threading.Event, message: str, error: Exception | None = None) -> None:
+        with self._lock:
+            if job is self._cancelled:  # no later job has taken its place
+                self.message.value, self._error = message, error
+                show(self._running, False)
+
+    def _progress(
+        self, job: threading.Event, title: str = "", stage: str = "", done: int = 0, total: int = 1
+    ) -> None:
+        if job.is_set():
+            raise KeyboardInterrupt
+        if stage and (title, stage, done, total) != self._last:
+            self._last = (title, stage, done, total)
+            self._stage.value, self._bar.value = note(f"{title}: {stage}"), done / max(total, 1)

@@ -1,0 +1,61 @@
+"""The controls that both sides share: the model, the prompts and the number of new tokens."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+
+from workbench.base.errors import UsageError
+from workbench.runner.pair import first_task
+from workbench.widgets.controls import column, field, row, watch
+
+
+def _line(prompt: Any) -> str:
+    plain = isinstance(prompt, str) and prompt.isprintable() and _prompt(prompt) == prompt
+    return prompt if plain else json.dumps(prompt, ensure_ascii=False)
+
+
+def _prompt(line: str) -> Any:
+    """A line of JSON gives token ids, a chat, or text with line breaks in it."""
+    try:
+        return json.loads(line) if line[0] in '["' else line
+    except (ValueError, RecursionError):
+        return line
+
+
+class Question:
+    def __init__(
+        self, model: Any, prompts: Any, new_tokens: int, changed: Callable[[], None]
+    ) -> None:
+        if model is not None and not isinstance(model, (str, os.PathLike)):
+            raise UsageError("model takes a hub name or a folder. Pass a live module as a= or b=.")
+        task, text = first_task(prompts, new_tokens, 1), {"continuous_update": False}
+        name = "" if model is None else os.fspath(model)
+        lines = "\n".join(map(_line, task.prompts))
+        self._controls = [
+            ipywidgets.Text(name, placeholder="A hub name or a folder", **text),
+            ipywidgets.Textarea(lines, placeholder="One prompt on each line", rows=2, **text),
+            ipywidgets.IntText(task.new_tokens),
+        ]
+        named, asked, tokens = (watch(control, changed) for control in self._controls)
+        self.box = column(
+            row(field("Model", named, "model"), field("New tokens", tokens, "tokens")),
+            field("Prompts", asked),
+        )
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        return tuple(control.value for control in self._controls)
+
+    def restore(self, state: tuple[Any, ...]) -> None:
+        for control, value in zip(self._controls, state):
+            control.value = value
+
+    def read(self) -> tuple[str | None, list[Any], int]:
+        model, lines, new_tokens = self.state
+        prompts = [_prompt(line) for line in lines.split("\n") if line.strip()]
+        return model.strip() or None, prompts, new_tokens

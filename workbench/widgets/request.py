@@ -1,0 +1,82 @@
+"""What the controls ask for: how to run it, how to know it again, and how to write it in Python."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench import api
+from workbench.base.privacy import Scrubber
+from workbench.config.settings import Config
+from workbench.result import Result
+from workbench.runner import cache
+from workbench.runner.pair import first_task
+from workbench.runner.sides import Side, read_sides
+from workbench.trace.reader import Trace
+
+
+@dataclass(frozen=True)
+class Request:
+    a: Any  # None: B's own checkpoint in float32
+    b: Any
+    model: str | None
+    prompts: list[Any] | None
+    new_tokens: int
+
+    @property
+    def sides(self) -> list[Any]:
+        return [self.b] if self.a is None else [self.a, self.b]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """A trace supplies its own prompts."""
+        options: dict[str, Any] = {"model": self.model}
+        if not any(isinstance(side, (Path, Trace)) for side in self.sides):
+            options |= {"prompts": self.prompts, "new_tokens": self.new_tokens}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def run(self) -> Result:
+        if self.a is None:
+            return api.audit(self.b, **self.options)
+        return api.compare(self.a, self.b, **self.options)
+
+    def key(self) -> tuple[object, ...] | None:
+        """Equal for two requests that must give the same result; None if that can't be known."""
+        task = first_task(self.options.get("prompts"), self.options.get("new_tokens", 0), 1)
+        keys: list[object] = []
+        for side in read_sides(self.sides, self.model):
+            if side.trace is None:
+                keys.append(cache.key(side, task))
+                continue
+            # Its replay depends on the weights that are here.
+            weights = Side(Config(model=side.config.model or side.model_name))
+            keys.append((side.trace.path, cache.stamp(side.trace.path), cache.key(weights, task)))
+        return None if None in keys else tuple(keys)
+
+    def python(self) -> str:
+        names = ["model_a", "model_b"][-len(self.sides) :]
+        arguments = [_literal(side, name) for side, name in zip(self.sides, names)]
+        arguments += [f"{name}={value!r}" for name, value in self.options.items()]
+        lines = ["import workbench as wb", ""]
+        lines.append(f"result = wb.{'audit' if self.a is None else 'compare'}(")
+        return "\n".join([*lines, *(f"    {argument}," for argument in arguments), ")"])
+
+
+def _literal(side: Any, name: str) -> str:
+    if isinstance(side, Path) or (isinstance(side, Trace) and not side.temporary):
+        return repr(str(side.path if isinstance(side, Trace) else side))
+    if isinstance(side, Config):
+        return repr(side_label(side))
+    return name.replace("model", "trace") if isinstance(side, Trace) else name
+
+
+def side_label(side: Any) -> str:
+    if side is None:
+        return "the checkpoint in float32"
+    if isinstance(side, Config):
+        pairs = side.pairs()
+        return str(Config.from_pairs(list(Scrubber(pairs).data(pairs).items())))
+    if isinstance(side, (Path, Trace)):
+        return f"trace {(side.path if isinstance(side, Trace) else side).name}"
+    return f"a live {type(side).__name__}"

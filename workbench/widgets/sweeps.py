@@ -1,0 +1,60 @@
+"""The Sweep tab: variations on B, or prompt lengths, against the A of the toggles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+
+from workbench.base.errors import UsageError
+from workbench.config.pairs import split_pairs
+from workbench.config.settings import Config
+from workbench.sweep import Sweep, sweep
+from workbench.widgets.controls import button, column, field, pane, row
+from workbench.widgets.jobs import Jobs
+from workbench.widgets.markup import note
+from workbench.widgets.request import Request, side_label
+
+
+def _variants(b: Any, text: str) -> dict[str, Any]:
+    base = b.pairs() if isinstance(b, Config) else {}
+    lines = [line for line in text.splitlines() if line.strip()]
+    configs = [Config.from_pairs([*{**base, **dict(split_pairs(x))}.items()]) for x in lines]
+    return {side_label(side): side for side in configs or [b]}
+
+
+def _lengths(text: str) -> list[int] | None:
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise UsageError(f"Cannot read the lengths {text!r}. Write token counts: 16, 64, 256.")
+    return [int(word) for word in words] or None
+
+
+class SweepPanel:
+    def __init__(self, jobs: Jobs, request: Callable[[], Request]) -> None:
+        self._jobs, self._request = jobs, request
+        self.found: Sweep | None = None
+        self.configs = ipywidgets.Textarea("dtype=fp32\ndtype=bf16\ndtype=fp16", rows=4)
+        self.lengths = ipywidgets.Text(placeholder="16, 64, 256 (empty: the prompts as they are)")
+        self._grid = pane("sweep")
+        self.box = column(
+            pane(value=note("Each line is a change to B, and is compared with A.")),
+            field("Changes", self.configs),
+            field("Lengths", self.lengths),
+            row(button("Run sweep", self.run)),
+            self._grid,
+        )
+
+    def run(self) -> None:
+        def job() -> Callable[[], None]:
+            request, lengths = self._request(), _lengths(self.lengths.value)
+            sides = _variants(request.b, self.configs.value)
+            found = sweep(request.a, sides, lengths=lengths, **request.options)
+
+            def finish() -> None:
+                self.found, self._grid.value = found, found._repr_html_()
+
+            return finish
+
+        self._jobs.start("Sweeping", job)

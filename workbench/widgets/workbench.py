@@ -1,0 +1,73 @@
+"""`Workbench`: the widget's public face. It imports without ipywidgets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from workbench.base.errors import UsageError
+from workbench.base.files import PathLike
+from workbench.result import Result
+from workbench.sweep import Sweep
+from workbench.widgets.markup import html
+
+
+class Workbench:
+    """Toggles for two sides of `model`, their verdict, and the ways to pursue it.
+
+    `a` and `b` are sides, as for `compare`. Where `b` is typed as pairs, it inherits the rest from
+    `a`. With `a=None`, A is B's own checkpoint in float32.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | None = None,
+        *,
+        a: Any = "dtype=fp32",
+        b: Any = "dtype=fp16",
+        prompts: Sequence[Any] | None = None,
+        new_tokens: int = 8,
+    ) -> None:
+        if find_spec("ipywidgets") is None:
+            raise UsageError(
+                "The widget needs ipywidgets. Run: pip install 'numerics-workbench[notebook]'"
+            )
+        from workbench.widgets.bench import Bench
+
+        self._bench = Bench(model, a, b, prompts, new_tokens)
+
+    @property
+    def widget(self) -> Any:
+        """The ipywidgets box, to put inside a layout of your own."""
+        return self._bench.box
+
+    @property
+    def result(self) -> Result | None:
+        """The result on show; None before the first."""
+        return self._bench.result
+
+    @property
+    def sweep(self) -> Sweep | None:
+        """The last sweep that was run from the Sweep tab."""
+        return self._bench.sweeps.found
+
+    def run(self, wait: bool = False) -> None:
+        """Press Run. With `wait`, return when it has finished, and raise what it raised."""
+        self._bench.run()
+        if wait:
+            self._bench.jobs.wait()
+
+    def cancel(self) -> None:
+        self._bench.jobs.cancel()
+
+    def __repr__(self) -> str:
+        shown = "Nothing has run yet." if self.result is None else repr(self.result)
+        return f"Workbench (run this cell in JupyterLab for its toggles)\n\n{shown}"
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        """A saved notebook has no kernel to draw the widget, so it keeps the result as of now."""
+        bundle = {**self.widget._repr_mimebundle_(**options), "text/plain": repr(self)}
+        if self.result is not None:
+            bundle["text/html"] = html("saved.html") + self.result._repr_html_()
+        return bundle
