@@ -74,8 +74,8 @@ def _read_quantisation(inventory: Inventory) -> list[CheckFinding]:
         scheme = read_scheme(inventory.folder)
         for rule in scheme.dynamic if scheme else ():
             re.compile(re.sub(r"^[+-]:", "", rule))
-        for rule in [vars(scheme), *scheme.dynamic.values()] if scheme else []:
-            bits, size = rule.get("bits", 1), rule.get("group_size", -1)
+        for settings in [vars(scheme), *scheme.dynamic.values()] if scheme else []:
+            bits, size = settings.get("bits", 1), settings.get("group_size", -1)
             if not (type(bits) is type(size) is int and bits > 0 and (size > 0 or size == -1)):
                 raise ValueError(f"bits={bits!r} with group_size={size!r} is impossible")
     except (UsageError, ValueError, TypeError, AttributeError, re.error) as error:
