@@ -71,9 +71,9 @@ def test_flip_drill_cancel_and_export(tmp_path):
         assert "comparison: collapse" in page.evaluate("navigator.clipboard.readText()")
 
         press("eager", b)
-        says(bench.locator(".wb-stage"), "B: ")
+        says(bench.locator(".wb-bar .wb-stage"), "B: ")
         press("Cancel")
-        says(bench.locator(".wb-message"), "Cancelled")
+        says(bench.locator(".wb-bar .wb-message"), "Cancelled")
         says(bench.locator(".wb-stale"), "earlier settings")
 
         tab("History")

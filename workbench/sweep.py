@@ -54,7 +54,7 @@ class Sweep:
                 row |= {"status": NOT_RUN, "summary": str(found)}
             else:
                 row |= {name: getattr(found.verdict, name) for name in _VERDICT_FIELDS}
-                row |= {"kl": found.harm.kl} if found.harm else {}  # type: ignore[dict-item]
+                row |= {"kl": found.harm.kl} if found.harm else {}
             rows.append(row)
         return rows
 

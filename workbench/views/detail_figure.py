@@ -7,7 +7,7 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from workbench.analysis.observation import Observation
 from workbench.analysis.tolerances import compute_dtype, limits
@@ -67,6 +67,7 @@ def _values(axes: Axes, seen: Observation, found: Detail) -> None:
     axes.set_ylim(0.7, 2 * tallest**1.3)
     for axis in (axes.xaxis, axes.yaxis):
         base.plain_log_axis(axis)
+    axes.xaxis.set_major_locator(LogLocator(numticks=5))
     axes.set_xlabel(f"magnitude ({dtype}: {number(low)} to {number(high)})")
     axes.legend(loc="upper left", ncols=2, frameon=True, edgecolor="none", framealpha=1)
 
@@ -75,7 +76,7 @@ def draw_detail(seen: Observation, module: str, found: Detail, wide: bool = True
     divergence = next(site.divergence for site in seen.sites if site.module.name == module)
     by_token = divergence.errors if divergence else np.empty(0)
     with base.styled():
-        figure = base.NotebookFigure((9.6, 2.5) if wide else (4.4, 6.4), layout="constrained")
+        figure = base.NotebookFigure((10.4, 2.5) if wide else (4.4, 6.4), layout="constrained")
         tokens, units, values = figure.subplots(*((1, 3) if wide else (3, 1)))
         _errors(tokens, "token", by_token, np.isinf(by_token))
         _errors(units, found.unit, found.errors, found.nonfinite)

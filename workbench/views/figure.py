@@ -84,7 +84,7 @@ def safe(text: str) -> str:
 def plain_log_axis(axis: Any) -> None:
     axis.set_major_locator(LogLocator(numticks=6))
     axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
 
 def log_panel(axes: Axes, title: str, values: Any, lane: bool) -> float:
@@ -281,17 +281,21 @@ def _mark(panels: list[Axes], comparison: Comparison, layers: list[Column]) -> N
     )
 
 
-def draw(comparison: Comparison, wide: bool = True) -> Figure:
-    """The narrow form is for a phone: its legends sit under the panels."""
+def draw(comparison: Comparison, wide: bool = True, headline: bool = True) -> Figure:
+    """The narrow form is for a phone: its legends sit under the panels.
+
+    A page that has the `headline` already leaves it out. What was planted or emulated always shows.
+    """
     with styled():
         layers = columns(comparison)
         painters = [_divergence, *([_added] if comparison.evidence.added else []), _magnitude]
         painters += [_cost] if comparison.evidence.cost else []
-        size = (9.6, 1.6 * len(painters) + 2.6) if wide else (4.6, 2.2 * len(painters) + 3.2)
+        size = (9.0, 1.6 * len(painters) + 2.6) if wide else (4.6, 2.2 * len(painters) + 3.2)
         figure = NotebookFigure(size, layout="constrained")
-        lines = [wording.headline(comparison), *comparison.verdict.labels]
+        lines = [wording.headline(comparison)] * headline + [*comparison.verdict.labels]
         title = "\n".join(textwrap.fill(safe(line), 96 if wide else 44) for line in lines)
-        figure.suptitle(title, x=0.01, ha="left", fontsize=11, color=INK)
+        if title:
+            figure.suptitle(title, x=0.01, ha="left", fontsize=11, color=INK)
         panels = list(figure.subplots(len(painters) + 1, sharex=True))
         if not layers:
             panels[0].text(0.5, 0.5, "Nothing was recorded.", ha="center", color=MUTED)

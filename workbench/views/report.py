@@ -124,8 +124,8 @@ def _html(comparison: Comparison, template: str, narrow: bool, tables: bool) -> 
     return render(
         template,
         **_context(comparison),
-        figure=image(draw(comparison)) if layers else None,
-        narrow_figure=image(draw(comparison, wide=False)) if layers and narrow else None,
+        figure=image(draw(comparison, headline=False)) if layers else None,
+        narrow_figure=image(draw(comparison, False, False)) if layers and narrow else None,
         layers=[(c, [rows[name] for name in c.names]) for c in layers] if tables else [],
         marked=marked(comparison, layers),
         faulty={finding.module for finding in comparison.evidence.findings},

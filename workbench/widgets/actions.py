@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from workbench.base.text import count
 from workbench.result import Result
-from workbench.widgets.controls import button, column, field, pane, row, watch
+from workbench.widgets.controls import button, column, field, pane, row, show, watch
 from workbench.widgets.jobs import Jobs
 from workbench.widgets.markup import html, note
 
@@ -25,10 +25,12 @@ class CurePanel:
         self._button = button("Try the cure", self.search, disabled=True)
         self._cost, self._found = pane(), pane("cure")
         self.box = column(row(self._button, self._cost), self._found)
+        show(self.box, False)
 
     def show(self, result: Result) -> None:
         self._result = result
         loads, search = result.cure_loads, result._case.evidence.cure
+        show(self.box, result.verdict.status != "agree")
         self._button.disabled = loads is None
         if loads is None:
             self._cost.value = note(f"No cure can be sought: {result._cure.obstacle()}.")
@@ -48,8 +50,8 @@ class CurePanel:
 
 
 class ExportPanel:
-    def __init__(self, jobs: Jobs) -> None:
-        self._jobs = jobs
+    def __init__(self) -> None:
+        self.jobs = Jobs()  # its own, so that an export does not cancel a run
         self._result: Result | None = None
         self.path = ipywidgets.Text("report.html")
         self._output = pane("exported")
@@ -61,7 +63,8 @@ class ExportPanel:
             button("Save reproducer", self.reproducer, disabled=True),
         ]
         controls = row(*self._buttons, self.redact)
-        self.box = column(field("Report file", self.path, "file"), controls, self._output)
+        file = field("Report file", self.path, "file")
+        self.box = column(file, controls, self.jobs.box, self._output)
 
     def _clear(self) -> None:
         self._output.value = ""
@@ -80,7 +83,7 @@ class ExportPanel:
             text = make(result)
             return lambda: setattr(self._output, "value", text)
 
-        self._jobs.start(title, job)
+        self.jobs.start(title, job)
 
     def report(self) -> None:
         def make(result: Result) -> str:

@@ -37,7 +37,7 @@ class Bench:
         self.b = SidePanel(b, self._changed, self.a)
         self.automatic = ipywidgets.Checkbox(True, description="Run on each change", indent=False)
         self.history, self.drill = History(self.restore), Drill(self.jobs)
-        self.cure, self.export = CurePanel(self.jobs), ExportPanel(self.jobs)
+        self.cure, self.export = CurePanel(self.jobs), ExportPanel()
         self.sweeps = SweepPanel(self.jobs, self.request)
         self._overview = pane("verdict", note("Press Run, or flip a toggle."))
         self._stale, self._python = pane("stale"), pane("python")

@@ -36,7 +36,9 @@ class Drill:
         self._detail, self._operations = pane("detail"), pane("operations")
         self._empty = pane(value=note("There are no layers to show yet."))
         self._body = column(
-            pane(value=note("Pick a layer, then a module. The figure is its worst token's error.")),
+            pane(
+                value=note("Pick a layer, then a module. Each number is the worst token's error.")
+            ),
             row(self.layers, self.modules, name="lists"),
             self._detail,
             row(*(self._inside_button(side) for side in "ab")),

@@ -198,6 +198,6 @@ class SidePanel:
 
     def _chip(self, key: str, value: str) -> Any:
         if (key, value) not in self._chips:
-            label = _SHORT.get(value, value)
+            label = _SHORT.get(value, value.removeprefix("gptq_"))
             self._chips[key, value] = button(label, partial(self.choose, key, value))
         return self._chips[key, value]

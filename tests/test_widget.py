@@ -1,0 +1,159 @@
+"""The widget's controls, pressed from Python."""
+
+import shutil
+import threading
+
+import psutil
+import pytest
+
+import workbench as wb
+from benchmarks.models import base
+from tests.browser import OVERFLOWS, overflowing
+from tests.conftest import IDS, save
+from workbench.runner.capabilities import Capabilities
+from workbench.runner.session import WorkerSession
+from workbench.widgets import side, workbench
+from workbench.widgets.presets import PRESETS
+
+
+def idle(*args, **options):
+    bench = wb.Workbench(*args, **options)._bench
+    bench.automatic.value = False
+    return bench
+
+
+def press(bench, label):
+    boxes = [bench.box]
+    for box in boxes:
+        boxes += getattr(box, "children", ())
+    next(box for box in boxes if getattr(box, "description", None) == label).click()
+    bench.jobs.wait()
+    bench.export.jobs.wait()
+
+
+def test_b_inherits_what_was_not_chosen_on_it():
+    bench = idle("m", a="dtype=bf16,layers=2", b="dtype=fp16")
+    bench.a.choose("attention", "eager")
+    assert str(bench.b.side()) == "dtype=float16,attention=eager,layers=2"
+    assert [k for k, row in bench.b._rows.items() if "wb-changed" in row._dom_classes] == ["dtype"]
+    bench.b.choose("attention", "auto")
+    bench.b.choose("dtype", "bfloat16")
+    bench.a.choose("dtype", "float32")
+    assert str(bench.b.side()) == "dtype=float32,layers=2"
+
+
+def test_a_config_object_is_taken_whole():
+    assert idle("m", a="tp=2,attention=eager", b=wb.Config()).b.side() == wb.Config()
+
+
+def test_an_option_that_cannot_run_is_disabled_with_its_reason(monkeypatch):
+    monkeypatch.setattr(side, "capabilities", lambda: Capabilities(gpus=()))
+    panel = idle("m").b
+    chip = panel._chips["device", "cuda"]
+    assert chip.disabled and "GPU" in chip.tooltip and chip.tooltip in panel._notes.value
+    assert not panel._chips["device", "cpu"].disabled
+
+
+def test_presets_differ_in_one_setting():
+    bench, differences = idle("m", b="attention=eager"), []
+    for preset in PRESETS[:3]:
+        bench._apply(preset)
+        differences.append(dict(bench.b.side().pairs().items() - bench.a.side().pairs().items()))
+    assert differences == [{"dtype": "float16"}, {"tp": "2"}, {"kernel": "marlin"}]
+    press(bench, "Two machines")
+    with pytest.raises(wb.UsageError, match="path of A's trace"):
+        press(bench, "Run")
+
+
+def test_a_pasted_command_is_read_and_its_interpreter_is_not_used():
+    pasted = "/opt/other/bin/python -m vllm.entrypoints.openai.api_server --model m --dtype half"
+    panel = idle(b=pasted).b
+    assert (panel.side().engine, panel.side().dtype, panel.side().python) == (
+        "vllm",
+        "float16",
+        None,
+    )
+    assert "Not applied" in panel._notes.value
+
+
+def test_prompts_of_every_form_survive_the_text_box():
+    prompts = ["plain", "two\nlines", "[1, 2]", [1, 2], [{"role": "user", "content": "Hi"}], '"q"']
+    assert idle("m", prompts=prompts).request().prompts == prompts
+
+
+def test_an_error_shows_in_place_as_text(tmp_path):
+    bench = wb.Workbench(str(tmp_path / "<b>absent"))
+    with pytest.raises(wb.UsageError, match="no model folder"):
+        bench.run(wait=True)
+    assert "&lt;b&gt;absent" in bench._bench.jobs.message.value and bench.result is None
+
+
+def test_without_ipywidgets_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(workbench, "find_spec", lambda name: None)
+    with pytest.raises(wb.UsageError, match=r"\[notebook\]"):
+        wb.Workbench("m")
+
+
+def test_saved_traces_and_the_python_that_repeats_them(tmp_path):
+    a = wb.capture(overflowing(), prompts=IDS, new_tokens=2, out=tmp_path / "a.zip")
+    wb.capture(overflowing("float16"), follow=a, out=tmp_path / "b.zip")
+    bench, scope = wb.Workbench(a=str(tmp_path / "a.zip"), b=tmp_path / "b.zip"), {}
+    bench.run(wait=True)
+    exec(bench._bench.request().python(), scope)
+    assert scope["result"].verdict == bench.result.verdict
+    assert bench.result.verdict.module == OVERFLOWS
+
+
+def test_from_an_audit_to_operations_cure_exports_and_a_sweep(tmp_path):
+    public = wb.Workbench(a=None, b=overflowing("float16"), prompts=IDS, new_tokens=2)
+    bench = public._bench
+    press(bench, "Run")
+    assert bench.drill.module == OVERFLOWS
+    press(bench, "Operations in B")
+    assert 'class="wb-nonfinite"' in bench.drill._operations.value
+    press(bench, "Try the cure")
+    assert "keep in float32" in bench.cure._found.value
+    bench.export.path.value, bench.export.redact.value = str(tmp_path / "r.html"), True
+    press(bench, "Save report")
+    press(bench, "Save reproducer")
+    assert "Redacted" in (tmp_path / "r.html").read_text()
+    assert (tmp_path / "r-reproducer" / "reproduce.py").exists()
+    bench.sweeps.configs.value, bench.sweeps.lengths.value = "", "3, 9"
+    press(bench, "Run sweep")
+    assert public.sweep.table["length"].tolist() == [3, 9]
+    bundle = public._repr_mimebundle_()
+    assert OVERFLOWS in bundle["text/plain"] and OVERFLOWS in bundle["text/html"]
+    assert "application/vnd.jupyter.widget-view+json" in bundle
+
+
+@pytest.mark.slow
+def test_flipping_back_runs_nothing_until_the_checkpoint_changes(checkpoint, tmp_path, monkeypatch):
+    model, started = shutil.copytree(checkpoint, tmp_path / "model"), []
+    start = WorkerSession._start
+    monkeypatch.setattr(WorkerSession, "_start", lambda s: started.append(s.title) or start(s))
+    bench = wb.Workbench(model, a=None, b="dtype=fp16", prompts=IDS, new_tokens=1)._bench
+
+    def flip(dtype):
+        bench.b.choose("dtype", dtype)
+        bench.jobs.wait()
+        return bench.result
+
+    first = flip("float16")
+    assert flip("bfloat16") is not first
+    assert flip("float16") is first and started == ["B", "B"]
+    save(overflowing(), model)
+    assert (first.verdict.status, flip("float16").verdict.status) == ("agree", "collapse")
+
+
+@pytest.mark.slow
+def test_cancel_leaves_no_worker(checkpoint, monkeypatch):
+    before, running = set(psutil.Process().children()), threading.Event()
+    start = WorkerSession._start
+    monkeypatch.setattr(WorkerSession, "_start", lambda s: start(s) or running.set())
+    bench = wb.Workbench(checkpoint, a=base("llama"), prompts=[[9, 8, 7]])
+    bench.run()
+    assert running.wait(120)
+    bench.cancel()
+    bench._bench.jobs.wait()
+    assert set(psutil.Process().children()) <= before
+    assert bench.result is None and "Cancelled" in bench._bench.jobs.message.value
