@@ -139,6 +139,7 @@ def test_nothing_pasted_runs(tmp_path):
         "vllm serve org/m --api-key \\\n  first 'hunter2 too' --port 1",
         "HF_TOKEN=hunter2 vllm serve org/m",
         'docker run --env "HUGGING_FACE_HUB_TOKEN=hunter2" vllm/vllm-openai --model org/m',
+        "vllm serve org/m & curl -H 'Authorization: Bearer hunter2' x",
         "hf auth login --token hunter2\nvllm serve org/m",
         "os.environ['HF_TOKEN'] = 'hunter2'\nLLM('org/m', hf_token=\"hunter2\")",
     ],

@@ -19,8 +19,8 @@ from workbench.bundle.facts import effective_settings, model_facts, process_grou
 from workbench.bundle.tap import Head, Tap
 from workbench.checkpoint.sketch import sketch_model
 from workbench.engines.environment import describe_environment
+from workbench.engines.task import from_exception
 from workbench.recording.modules import describe
-from workbench.runner.outcome import from_exception
 from workbench.trace.archive import seal
 from workbench.trace.schema import Detail, Outcome
 from workbench.trace.spool import Spool

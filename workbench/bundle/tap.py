@@ -44,16 +44,16 @@ class _Recorder(Recorder):
     """Idle between steps. In a flat step it leaves out the engine's KV cache, which is vast."""
 
     grid: tuple[int, ...] | None = None
-    flat_axes: int | None = None
+    flat = False
     has_logits = True
 
     def _record(self, io: Literal["in", "out"], slot: str, tensor: torch.Tensor) -> torch.Tensor:
         if self.grid is None or (self.running == ROOT and (io == "in" or not self.has_logits)):
             return tensor
-        if self.flat_axes and (
-            tensor.ndim > self.flat_axes + 1 or not token_axes(tensor, self.grid)
-        ):
-            return tensor
+        if self.flat:
+            axes = token_axes(tensor, self.grid)
+            if not axes or tensor.ndim > len(axes) + 1:
+                return tensor
         return super()._record(io, slot, tensor)
 
 
@@ -117,10 +117,9 @@ class Tap:
         self._spool.note(step=step)
         self.steps += 1
         self._rows = rows = streams["decoder"]
-        self.recorder.flat_axes = None
-        if len(rows.shape) == 1:
+        self.recorder.flat = len(rows.shape) == 1
+        if self.recorder.flat:
             ids = token_ids(self._arguments)
-            self.recorder.flat_axes = ids.ndim
             rows = dataclasses.replace(rows, shape=(1, *ids.shape)[-2:])
         self.recorder.begin(dataclasses.replace(step, streams={**streams, "decoder": rows}))
         self.recorder.grid = rows.shape
