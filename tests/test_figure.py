@@ -96,3 +96,14 @@ def test_a_modules_detail_shows_values_past_the_range(collapse):
 def test_any_module_can_be_drawn(collapse, module):
     seen = collapse._case.seen
     assert as_png(draw_detail(seen, module, detail(seen, module)), 40).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("kept", [{"level": "fingerprint"}, {"only_tokens": "2-5"}])
+def test_a_reduced_trace_can_be_drawn(kept):
+    result = wb.compare(overflowing(), overflowing("float16"), prompts=IDS, new_tokens=2, **kept)
+    seen = result._case.seen
+    found = detail(seen, OVERFLOWS)
+    assert len(found.errors) == (0 if "level" in kept else 64)
+    assert ranks(seen, OVERFLOWS)[1].extent.nonfinite
+    for figure in (result.plot(), draw_detail(seen, OVERFLOWS, found)):
+        assert as_png(figure, 40).startswith(b"\x89PNG")

@@ -79,6 +79,13 @@ def test_redaction_leaves_no_token_ids_or_error_messages(tmp_path):
     assert "in crash" in text and "ValueError" in text
 
 
+def test_the_command_repeats_what_was_selected():
+    selected = {"level": "fingerprint", "only_layers": [0, 2], "only_tokens": "1-5"}
+    scope = {"wb": wb, "model_a": base("llama"), "model_b": variant("llama", "bfloat16")}
+    result = wb.compare(scope["model_a"], scope["model_b"], prompts=IDS, new_tokens=1, **selected)
+    assert eval(result.command, scope).trace_b.manifest.detail == result.trace_b.manifest.detail
+
+
 def test_no_export_holds_a_secret_or_a_home_path(tmp_path, monkeypatch):
     monkeypatch.setenv("SERVICE_API_KEY", "swordfish<1234>")
     leak = f"swordfish<1234> {Path.home()}/notes /home/alice/x"

@@ -13,6 +13,7 @@ import json
 import math
 import os
 import re
+import shutil
 import site
 import sys
 import zipfile
@@ -41,6 +42,7 @@ _PACKAGE = Path(workbench.__file__).parent
 _ENTRY = re.compile(r"[0-9a-f]{64}\.zip")
 _PATCHED_IN_PLACE = ("transformers", "gptqmodel", "vllm")  # people edit these while they debug
 _CODE = (".py", ".so", ".cu", ".json")
+_MOST_OF_DISK = 0.25  # of the free space, for one entry
 _MOST_FILES = 50_000  # in one source tree
 # Any variable may switch a kernel, so all count except those of a shell or a notebook session, and
 # those that libraries set in this process as they are imported.
@@ -104,8 +106,9 @@ def cached(side: Side, task: Task, out: PathLike | None, run: Callable[[], Trace
     if found is not None:
         return found if out is None else Trace(found.save(out))
     trace = run()
+    short_of_room = task.level == "auto" and trace.manifest.detail.level != "full"
     # The run may have downloaded files. It must not have seen one change.
-    after = None if trace.failed else _facts(side, task)
+    after = None if trace.failed or short_of_room else _facts(side, task)
     if after is not None and all(after.get(name) == fact for name, fact in (before or {}).items()):
         with contextlib.suppress(OSError, UsageError):  # a full or read-only disk: go without
             _store(trace, where / f"{_digest(after)}.zip", limit)
@@ -145,9 +148,10 @@ def _open(path: Path) -> Trace | None:
 
 
 def _store(trace: Trace, path: Path, limit: float) -> None:
-    if trace.path.stat().st_size > limit:
-        return
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # The other side has yet to be recorded, perhaps on this disk.
+    if trace.path.stat().st_size > min(limit, shutil.disk_usage(path.parent).free * _MOST_OF_DISK):
+        return
     path.parent.chmod(0o700)  # a trace reveals its prompt
     trace.save(path).chmod(0o600)
     entries = _entries()

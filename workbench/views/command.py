@@ -45,6 +45,22 @@ def _prompt_words(run: Manifest) -> list[str]:
     return [word for prompt in prompts for word in ("--prompt-json", json.dumps(prompt))]
 
 
+def _selection(run: Manifest) -> dict[str, str]:
+    """The options that chose what was recorded."""
+    filters = run.detail.filters
+    options = {"level": "fingerprint"} if run.detail.level == "fingerprint" else {}
+    spans = {
+        "layers": filters.get("layers"),
+        "tokens": filters.get("tokens") and [filters["tokens"]],
+    }
+    for name, chosen in spans.items():
+        if chosen:
+            options[f"only_{name}"] = ",".join(f"{low}-{high}" for low, high in chosen)
+    if filters.get("modules"):
+        options["only_modules"] = ",".join(filters["modules"])
+    return options
+
+
 def without_prompts(command: str, runs: list[Manifest]) -> str:
     """A command or a call that was written for one of `runs`, with a stand-in for its prompts."""
     for run in sorted(runs, key=lambda run: -len(_prompt_argument(run))):
@@ -63,6 +79,7 @@ def python_call(verb: str, sides: list[Side], run: Manifest) -> str:
     if not _supplies_prompts(sides):
         arguments += [_prompt_argument(run)] if run.sequences else []
         arguments += [f"new_tokens={run.detail.new_tokens}"]
+        arguments += [f"{name}={value!r}" for name, value in _selection(run).items()]
     arguments += [f"repeats={run.detail.repeats}"] if run.detail.repeats > 1 else []
     return f"wb.{verb}({', '.join(arguments)})"
 
@@ -78,5 +95,7 @@ def repeat_command(verb: str, sides: list[Side], run: Manifest) -> str:
         words += [flag, str(text)]
     if not _supplies_prompts(sides):
         words += [*_prompt_words(run), "--new-tokens", str(run.detail.new_tokens)]
+        for name, value in _selection(run).items():
+            words += [f"--{name.replace('_', '-')}", value]
     words += ["--repeats", str(run.detail.repeats)] if run.detail.repeats > 1 else []
     return shlex.join(words)

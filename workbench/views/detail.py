@@ -48,7 +48,10 @@ def _paired(seen: Observation, module: str, io: str = "out") -> tuple[torch.Tens
     """`[3, channels]` sums (of the squared gap, A squared, and non-finite values), and
     `[2, EXPONENTS]` counts of A's and B's values.
     """
-    in_a, in_b = ([r for r in _records(t, module, io) if r.stream] for t in (seen.a, seen.b))
+    in_a, in_b = (
+        [r for r in _records(trace, module, io) if r.stream and r.form == "values"]
+        for trace in (seen.a, seen.b)
+    )
     width = row_width(in_b[0]) if in_a and in_b and row_width(in_a[0]) == row_width(in_b[0]) else 0
     sums, counts = torch.zeros(3, width).double(), torch.zeros(2, len(EXPONENTS)).long()
     in_a, in_b = ([r for r in records if row_width(r) == width] for records in (in_a, in_b))
@@ -117,6 +120,8 @@ def ranks(seen: Observation, module: str) -> list[Rank]:
 def _piece_error(trace: Trace, other: Trace, record: Record) -> float:
     twins = other.find(record.key)
     if not twins or trace.manifest.steps != other.manifest.steps:
+        return math.nan
+    if {record.form, twins[0].form} != {"values"} or record.window != twins[0].window:
         return math.nan
     ours, theirs = trace.read(record), other.whole(twins[0])
     if record.shard and theirs.ndim == ours.ndim:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from workbench.analysis.observation import Observation
 from workbench.analysis.tolerances import compute_dtype, limits
@@ -24,7 +24,7 @@ def _errors(axes: Axes, unit: str, errors: np.ndarray, nonfinite: np.ndarray) ->
     title = f"Error by {unit}" + (f" (worst of each {size})" if size > 1 else "")
     if np.isnan(errors).all():
         axes.set_title(title)
-        axes.text(0.5, 0.5, "The sides have no rows in common.", ha="center", color=base.MUTED)
+        axes.text(0.5, 0.5, "Not recorded on both sides.", ha="center", color=base.MUTED)
         axes.set_axis_off()
         return
     starts = np.arange(0, len(errors), size)
@@ -45,7 +45,13 @@ def _values(axes: Axes, seen: Observation, found: Detail) -> None:
     axes.set_title("Values against the dtype's range")
     used = np.flatnonzero(found.counts["a"] + found.counts["b"])
     if not len(used):
-        axes.text(0.5, 0.5, "No finite, nonzero values.", ha="center", color=base.MUTED)
+        axes.text(
+            0.5,
+            0.5,
+            "No finite, nonzero values\nwere kept on both sides.",
+            ha="center",
+            color=base.MUTED,
+        )
         axes.set_axis_off()
         return
     span, edges = slice(used[0], used[-1] + 1), 2.0 ** EXPONENTS[used[0] : used[-1] + 1]
@@ -65,9 +71,8 @@ def _values(axes: Axes, seen: Observation, found: Detail) -> None:
     axes.set_yscale("log")
     tallest = max(int(counts.max()) for counts in found.counts.values())
     axes.set_ylim(0.7, 2 * tallest**1.3)
-    for axis in (axes.xaxis, axes.yaxis):
-        base.plain_log_axis(axis)
-    axes.xaxis.set_major_locator(LogLocator(numticks=5))
+    base.plain_log_axis(axes.xaxis, ticks=5)
+    base.plain_log_axis(axes.yaxis)
     axes.set_xlabel(f"magnitude ({dtype}: {number(low)} to {number(high)})")
     axes.legend(loc="upper left", ncols=2, frameon=True, edgecolor="none", framealpha=1)
 

@@ -81,8 +81,8 @@ def safe(text: str) -> str:
     return Scrubber().text(printable(text))
 
 
-def plain_log_axis(axis: Any) -> None:
-    axis.set_major_locator(LogLocator(numticks=6))
+def plain_log_axis(axis: Any, ticks: int = 6) -> None:
+    axis.set_major_locator(LogLocator(numticks=ticks))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
@@ -133,8 +133,10 @@ def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> Non
         axes.annotate(
             "0 (identical)",
             (int(np.argmax(worst == 0)), floor),
-            (0, 6),
+            (7, -1),
             textcoords="offset points",
+            va="center",
+            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.5},
             fontsize=8,
             color=MUTED,
         )
@@ -194,7 +196,7 @@ def _cost(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
     points = [(x, cost[n]) for x, column in enumerate(layers) for n in column.names if n in cost]
     x, sizes = np.array(points, dtype=float).reshape(-1, 2).T
     bad = [any(not math.isfinite(cost.get(n, 0)) for n in column.names) for column in layers]
-    floor = log_panel(axes, "What quantising costs (relative error)", sizes, any(bad))
+    floor = log_panel(axes, "What quantising costs (relative error)", [*sizes, 0.03, 0.4], any(bad))
     axes.plot(x, np.maximum(sizes, floor), "D", color=MUTED, markersize=3, label="one module")
     nonfinite_lane(axes, bad)
 
@@ -235,7 +237,7 @@ def _heatmap(axes: Axes, comparison: Comparison, layers: list[Column], wide: boo
     axes.set_ylabel("token position")
     place = (1.03, 0.0, 0.018, 0.62) if wide else (1.02, 0.0, 0.025, 1.0)
     bar = axes.figure.colorbar(image, cax=axes.inset_axes(place))
-    plain_log_axis(bar.ax.yaxis)
+    plain_log_axis(bar.ax.yaxis, ticks=4)
     for present, colour, label in (
         (np.isinf, NONFINITE, "inf or NaN"),
         (np.isnan, "#d9dce0", "no such token"),

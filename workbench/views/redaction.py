@@ -17,8 +17,8 @@ from workbench.trace.schema import Manifest
 from workbench.views.command import without_prompts
 
 NOTICE = (
-    "Redacted: prompts, token ids, generated text and error messages are left out. "
-    "A full trace or a reproducer still reveals the prompt, so attach neither."
+    "Redacted: prompts, token ids, generated text and the messages of run-time errors are left "
+    "out. A full trace or a reproducer still reveals the prompt, so attach neither."
 )
 _FRAME = re.compile(r'^ *File "[^"\n]+", line \d+,? in \S+$', re.MULTILINE)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?=: )")
@@ -52,7 +52,9 @@ def _error(message: str) -> str:
 def _trace(trace: Trace) -> Trace:
     outcome = trace.manifest.outcome
     if trace.failed:
-        error = _error(outcome.error or "")
+        # Once the prompts were tokenised, a model that fails to load has not seen them.
+        unseen = outcome.stage == "load" and trace.manifest.sequences
+        error = str(outcome.error) if unseen else _error(outcome.error or "")
         frames = _FRAME.findall(outcome.traceback or "")
         outcome = replace(outcome, error=error, traceback="\n".join([*frames, error]))
     view = copy.copy(trace)

@@ -54,9 +54,13 @@ class Request:
             keys.append((side.trace.path, cache.stamp(side.trace.path), cache.key(weights, task)))
         return None if None in keys else tuple(keys)
 
+    def _as_run(self, side: Any) -> Any:
+        overruled = isinstance(side, Config) and side.pasted and self.model
+        return side.replace(model=None) if overruled else side
+
     def python(self) -> str:
         names = ["model_a", "model_b"][-len(self.sides) :]
-        arguments = [_literal(side, name) for side, name in zip(self.sides, names)]
+        arguments = [_literal(self._as_run(side), name) for side, name in zip(self.sides, names)]
         arguments += [f"{name}={value!r}" for name, value in self.options.items()]
         lines = ["import workbench as wb", ""]
         lines.append(f"result = wb.{'audit' if self.a is None else 'compare'}(")

@@ -132,7 +132,9 @@ class SidePanel:
             side = self._parent.side() if self._parent else None
         except UsageError:
             side = None
-        return side if isinstance(side, Config) else Config()
+        if not isinstance(side, Config):
+            return Config()
+        return side.replace(model=None) if side.pasted else side  # the Model box overrules a paste
 
     def _toggled(self) -> dict[str, str]:
         return {**self._inherited().pairs(), **self._chosen}
