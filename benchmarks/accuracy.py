@@ -16,7 +16,8 @@ from pathlib import Path
 
 import workbench as wb
 from benchmarks.baselines import RULES, first_flagged
-from benchmarks.cases import NEW_TOKENS, Case, all_cases
+from benchmarks.cases import NEW_TOKENS, Case, fault_cases, healthy_cases
+from benchmarks.engine_cases import engine_cases
 from benchmarks.models import prompts, variant
 from benchmarks.parts import Parts, change_output
 from workbench.analysis.tolerances import MARGIN
@@ -39,6 +40,10 @@ class Score:
     ratio: float  # error over max(yardstick, floor): the culprit's, or a healthy pair's largest
     kl: float
     summary: str
+
+
+def all_cases(seed: int) -> list[Case]:
+    return [*fault_cases(seed), *healthy_cases(seed), *engine_cases()]
 
 
 def score(case: Case) -> Score:

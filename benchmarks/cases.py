@@ -135,7 +135,3 @@ def healthy_cases(seed: int) -> Iterator[Case]:
                 name = f"healthy/{model}/{','.join(a)}/{','.join(b)}"
                 build = partial(_healthy, model, a, b, chance.randrange(2**30))
                 yield Case(name, model, build, heavy=model in TRAINED)
-
-
-def all_cases(seed: int = 0) -> list[Case]:
-    return [*fault_cases(seed), *healthy_cases(seed)]

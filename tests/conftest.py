@@ -6,6 +6,7 @@ import pytest
 import workbench as wb
 from benchmarks.faults import FAULTS
 from benchmarks.models import base, prompts, variant
+from workbench.checkpoint.tiny import byte_tokenizer
 from workbench.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -15,18 +16,6 @@ IDS = [[5, 17, 33, 9, 120, 64, 7, 200, 31, 88, 14, 150], [44, 6, 91]]
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-def byte_tokenizer():
-    """One token for each byte, which suits the tiny models' vocabulary of 256."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({char: n for n, char in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def save(model, folder):

@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.analysis.verdict import Verdict
-    from workbench.api import assert_agree, audit, capture, compare, fp16_overflows
+    from workbench.api import assert_agree, audit, capture, compare, fp16_overflows, what_if
+    from workbench.bisection import bisect
+    from workbench.diagnosis.check import check
+    from workbench.widgets.workbench import Workbench
     from workbench.base.errors import UsageError
     from workbench.config.prompts import read_prompts
     from workbench.config.settings import Config
@@ -29,6 +32,7 @@ __all__ = [
     "Workbench",
     "assert_agree",
     "audit",
+    "bisect",
     "capture",
     "check",
     "compare",
@@ -47,6 +51,7 @@ _HOMES = {
     "Verdict": "analysis.verdict",
     "Workbench": "widgets.workbench",
     "sweep": "sweep",
+    "bisect": "bisection",
     "check": "diagnosis.check",
     "keep_in_fp32": "engines.interventions",
     "read_prompts": "config.prompts",

@@ -16,11 +16,13 @@ from workbench.analysis.tolerances import limits
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, writable
 from workbench.checkpoint.architecture import require_same_architecture
+from workbench.config.selection import check_level, read_filters
 from workbench.diagnosis.audit import float32_side
 from workbench.diagnosis.investigation import Investigation
 from workbench.diagnosis.reference import NoReferenceError, Reference
 from workbench.diagnosis.what_if import layers_at_risk
 from workbench.engines.stepping import input_device
+from workbench.engines.task import Task
 from workbench.engines.transformers_engine import require_device
 from workbench.result import Result
 from workbench.runner.pair import after, first_task, record, record_pair, whole_number
@@ -37,6 +39,10 @@ def compare(
     new_tokens: int = 8,
     tokenizer: Any = None,
     repeats: int = 1,
+    level: str = "auto",
+    only_layers: Any = None,
+    only_modules: Any = None,
+    only_tokens: Any = None,
     replay: bool = True,
     replay_device: str | None = None,
 ) -> Result:
@@ -45,7 +51,7 @@ def compare(
     A side is a `Config`, pairs such as "dtype=fp16", a `Trace` or its path, or a live module.
     With `repeats` above 1, each side runs that many times and is also compared with itself.
     """
-    task = first_task(prompts, new_tokens, repeats)
+    task = _task(prompts, new_tokens, repeats, level, only_layers, only_modules, only_tokens)
     side_a, side_b = read_sides([a, b], model, tokenizer)
     device = _replay_device(replay_device, side_a, side_b)
     traces = record_pair(side_a, side_b, task, prompts is not None)
@@ -60,18 +66,22 @@ def audit(
     new_tokens: int = 8,
     tokenizer: Any = None,
     repeats: int = 1,
+    level: str = "auto",
+    only_layers: Any = None,
+    only_modules: Any = None,
+    only_tokens: Any = None,
     replay: bool = True,
     replay_device: str | None = None,
 ) -> Result:
     """Compare one side, as B, with its own checkpoint in float32."""
-    task = first_task(prompts, new_tokens, repeats)
+    task = _task(prompts, new_tokens, repeats, level, only_layers, only_modules, only_tokens)
     (side_b,) = read_sides([side], model, tokenizer)
     device = _replay_device(replay_device, side_b)
     side_b.outline()
     b = record(side_b, "B", task)
     side_a = float32_side(side_b, b, device)
     given = prompts is not None and side_b.trace is not None
-    a = record(side_a, "A", after(b, first_task(prompts, new_tokens, 1), given))
+    a = record(side_a, "A", after(b, dataclasses.replace(task, repeats=1), given))
     return _diagnose((side_a, side_b), (a, b), replay, device, "audit")
 
 
@@ -83,6 +93,10 @@ def capture(
     new_tokens: int = 8,
     tokenizer: Any = None,
     repeats: int = 1,
+    level: str = "auto",
+    only_layers: Any = None,
+    only_modules: Any = None,
+    only_tokens: Any = None,
     follow: Trace | PathLike | None = None,
     out: PathLike | None = None,
 ) -> Trace:
@@ -91,7 +105,7 @@ def capture(
     Without `out`, the trace lives in a temporary file for as long as the object does. A run that
     fails still gives a trace: see `Trace.failed`.
     """
-    task = first_task(prompts, new_tokens, repeats)
+    task = _task(prompts, new_tokens, repeats, level, only_layers, only_modules, only_tokens)
     if out is not None:
         writable(out)
     leaders = [] if follow is None else [follow if isinstance(follow, Trace) else Path(follow)]
@@ -155,6 +169,11 @@ def what_if(
         cause = trace.manifest.outcome.error or "the run has no GPTQ linear"
         raise UsageError(f"There is nothing to emulate: {cause}. Use a run of a GPTQ checkpoint.")
     return pd.DataFrame(map(dataclasses.asdict, risks))
+
+
+def _task(prompts: Any, new_tokens: Any, repeats: Any, level: Any, *only: Any) -> Task:
+    task = first_task(prompts, new_tokens, repeats)
+    return dataclasses.replace(task, level=check_level(level), filters=read_filters(*only))
 
 
 def _replay_device(name: str | None, *sides: Side) -> torch.device:

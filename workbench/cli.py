@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import workbench as wb
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_BUDGET = 4
 _EPILOG = """\
-A SIDE is pairs such as dtype=fp16,attention=eager, or a trace file.
+A SIDE is pairs such as dtype=fp16,attention=eager, a pasted vLLM command, or a trace file.
 Exit status: 0 agree; 1 any other verdict; 2 a wrong call; 3 a crash of the workbench."""
 
 
@@ -66,6 +68,10 @@ def _run_options(parser: argparse.ArgumentParser) -> None:
     add("--new-tokens", type=int, default=8, metavar="N", help="tokens to generate (8)")
     add("--tokenizer", metavar="NAME", help="use this tokenizer, not the model's")
     add("--repeats", type=int, default=1, metavar="N", help="run each side N times, to find noise")
+    add("--level", default="auto", help="full, fingerprint, or auto: full where the disk has room")
+    add("--only-layers", metavar="4-6,9", help="record only inside these layers")
+    add("--only-modules", metavar="PATTERN", help="record only these modules, as in '*.mlp'")
+    add("--only-tokens", metavar="0-63", help="record only these positions")
 
 
 def _verdict_options(parser: argparse.ArgumentParser) -> None:
@@ -80,6 +86,7 @@ def _verdict_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"model loads for the search for a cure ({_DEFAULT_BUDGET}); 0 skips it",
     )
+    add("--redact", action="store_true", help="leave prompts, token ids and text out of the files")
     add("--no-replay", dest="replay", action="store_false", help="judge from the traces alone")
     add("--replay-device", metavar="DEVICE", help="where the replay runs (cpu)")
 
@@ -111,7 +118,34 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", required=True, metavar="SIDE")
     add("--follow", metavar="TRACE", help="take this trace's prompts, and feed its tokens")
     add("--out", required=True, metavar="PATH")
+    add = command("check", _check, "read a checkpoint for faults, with no GPU and no engine")
+    add("model", metavar="MODEL")
+    add("--config", metavar="SIDE", help="also find what this kernel, dtype and TP size can't take")
+    add("--json", metavar="FILE")
+    add = command("bisect", _bisect, "find which of several settings matters", _run_options)
+    add("--a", required=True, metavar="SIDE")
+    add("--b", required=True, metavar="SIDE")
+    add = command("what-if", _what_if, "emulate how another GPU would split quantised sums")
+    add("trace", metavar="TRACE")
+    add("--sms", type=int, required=True, help="multiprocessors: 72 on an A10, 108 on an A100")
+    add("--tp", type=int, default=1)
+    add("--model", help="the checkpoint, if it is not where the trace says")
+    add = command("bundle", _bundle, "write the recorder as one file that needs only torch")
+    add("--out", default="workbench_recorder.py", metavar="FILE")
+    add = command("cache", _cache, "show or clear the trace cache")
+    add("--clear", action="store_true")
     return parser
+
+
+def _with_values_attached(words: Sequence[str]) -> list[str]:
+    """A side or a prompt may start with a dash, which argparse would take for an option."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1] in ("--a", "--b", "--config", "--prompt"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _say(text: str) -> None:
@@ -119,7 +153,8 @@ def _say(text: str) -> None:
 
 
 def _run_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("model", "prompts", "new_tokens", "tokenizer", "repeats")
+    names: tuple[str, ...] = ("model", "prompts", "new_tokens", "tokenizer", "repeats", "level")
+    names += ("only_layers", "only_modules", "only_tokens")
     return {name: getattr(args, name) for name in names}
 
 
@@ -133,11 +168,11 @@ def _verdict_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 def _write(result: Result, args: argparse.Namespace) -> None:
     if args.json:
-        result.to_json(args.json)
+        result.to_json(args.json, redact=args.redact)
     if args.markdown:
-        result.to_markdown(args.markdown)
+        result.to_markdown(args.markdown, redact=args.redact)
     if args.html:
-        result.to_html(args.html)
+        result.to_html(args.html, redact=args.redact)
 
 
 def _conclude(result: Result, args: argparse.Namespace) -> int:
@@ -173,6 +208,54 @@ def _capture(args: argparse.Namespace) -> int:
     return int(trace.failed)
 
 
+def _check(args: argparse.Namespace) -> int:
+    if args.json:
+        writable(args.json)
+    report = wb.check(args.model, args.config)
+    _say(repr(report))
+    if args.json:
+        report.to_json(args.json)
+    return int(not report.ok)
+
+
+def _bisect(args: argparse.Namespace) -> int:
+    found = wb.bisect(args.a, args.b, **_run_arguments(args))
+    _say(repr(found))
+    return int(found.runs[0].verdict.status != "agree")
+
+
+def _what_if(args: argparse.Namespace) -> int:
+    risks = wb.what_if(Path(args.trace), sms=args.sms, tp=args.tp, model=args.model)
+    _say(f"{risks.pop('source')[0]}\n{risks.head(20).to_string(index=False)}")
+    return 0
+
+
+def _bundle(args: argparse.Namespace) -> int:
+    from workbench.bundle import write_bundle
+
+    _say(f"Wrote {write_bundle(args.out)}")
+    return 0
+
+
+def _cache(args: argparse.Namespace) -> int:
+    from workbench.runner import cache
+
+    _say(f"Removed {count(cache.clear(), 'trace')}." if args.clear else cache.describe())
+    return 0
+
+
+def _echo_pastes(args: argparse.Namespace) -> None:
+    """Say what was understood of a paste before minutes are spent on it."""
+    from workbench.config.paste import understood
+
+    for name in ("a", "b", "config"):
+        text = getattr(args, name, None)
+        if text and not os.path.isfile(os.path.expanduser(text)):
+            config = wb.Config.parse(text)
+            if config.pasted:
+                print(f"--{name}\n{understood(config)}", file=sys.stderr)
+
+
 def _terminated(number: int, frame: object) -> NoReturn:
     raise SystemExit(128 + number)  # unwinds, so that workers and temporary files go too
 
@@ -182,7 +265,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     previous = signal.signal(signal.SIGTERM, _terminated)
     try:
-        args = _parser().parse_args(argv)
+        args = _parser().parse_args(_with_values_attached(sys.argv[1:] if argv is None else argv))
+        _echo_pastes(args)
         return int(args.run(args))
     except UsageError as error:
         print(f"workbench: {printable(Scrubber().secrets(str(error)))}", file=sys.stderr)

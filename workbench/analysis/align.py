@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
+from workbench.trace.fingerprint import fingerprint, top_logits
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Record
 
 BLOCK = 2**21  # elements handled at once, so that a long prompt's logits are never whole
+_REDUCERS = {"fingerprint": fingerprint, "top_logits": top_logits}
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,9 @@ def row_count(record: Record) -> int:
 
 
 def row_width(record: Record, joined: bool = True) -> int:
+    """The features of the model's own tensor, whatever form was kept of it."""
     pieces = record.shard.count if record.shard and joined else 1
-    return math.prod(record.shape) // row_count(record) * pieces
+    return (record.features or math.prod(record.shape) // row_count(record)) * pieces
 
 
 def read_rows(
@@ -47,7 +51,7 @@ def read_rows(
         return as_rows(trace.whole(record), record)[start:stop]
     if record.axes != tuple(range(len(record.axes))):
         return as_rows(trace.read(record), record)[start:stop]
-    width = row_width(record, joined=False)
+    width = math.prod(record.shape) // row_count(record)
     return trace.read_flat(record, start * width, stop * width).reshape(-1, width)
 
 
@@ -88,11 +92,11 @@ class Alignment:
         self.tokens = sorted(shared, key=lambda t: (t.prompt, t.stream != "encoder", t.position))
         self.parted = parted  # per prompt, the first position that cannot be compared
         self._number = {(t.stream, t.prompt, t.position): n for n, t in enumerate(self.tokens)}
-        self._numbers: dict[tuple[bool, int, str | None], np.ndarray] = {}
+        self._numbers: dict[tuple[object, ...], np.ndarray] = {}
 
     def numbers(self, trace: Trace, record: Record) -> np.ndarray:
         """For each row of a tensor, its index in `tokens`, or -1."""
-        key = (trace is self.a, record.step, record.stream)
+        key = (trace is self.a, record.step, record.stream, record.window)
         if key not in self._numbers:
             rows = trace.rows(record)
             assert rows is not None and record.stream is not None
@@ -107,10 +111,16 @@ class Alignment:
     def paired(
         self, in_a: Sequence[Record], in_b: Sequence[Record]
     ) -> Iterator[tuple[np.ndarray, torch.Tensor, torch.Tensor]]:
-        """Blocks of token numbers, with A's rows and B's rows for them. All of one width."""
-        for start, stop in blocks(len(self.tokens), row_width(in_b[0])):
-            numbers_a, rows_a = self._gather(self.a, in_a, start, stop)
-            numbers_b, rows_b = self._gather(self.b, in_b, start, stop)
+        """Blocks of token numbers, with A's rows and B's rows for them. All of one width.
+
+        If one side kept only a reduced form, the other's values are reduced to match.
+        """
+        forms = {record.form for record in (*in_a, *in_b)}
+        reduce = next((_REDUCERS[form] for form in forms - {"values"}), None)
+        width = row_width(in_b[0]) if "values" in forms else 1
+        for start, stop in blocks(len(self.tokens), width):
+            numbers_a, rows_a = self._gather(self.a, in_a, start, stop, reduce)
+            numbers_b, rows_b = self._gather(self.b, in_b, start, stop, reduce)
             if rows_a is None or rows_b is None:
                 continue
             if not np.array_equal(numbers_a, numbers_b):
@@ -120,7 +130,7 @@ class Alignment:
                 yield numbers_b, rows_a, rows_b
 
     def _gather(
-        self, trace: Trace, records: Sequence[Record], start: int, stop: int
+        self, trace: Trace, records: Sequence[Record], start: int, stop: int, reduce: Any
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         found, parts = [], []
         for record in records:
@@ -128,6 +138,7 @@ class Alignment:
             rows = np.flatnonzero((numbers >= start) & (numbers < stop))
             if len(rows):
                 span = read_rows(trace, record, int(rows[0]), int(rows[-1]) + 1)
+                span = reduce(span) if reduce and record.form == "values" else span
                 whole_span = len(rows) == len(span)
                 parts.append(span if whole_span else span[torch.from_numpy(rows - rows[0])])
                 found.append(numbers[rows])

@@ -36,7 +36,7 @@ def is_mask(record: Record, ours: Ranges, theirs: Ranges) -> bool:
     return (
         bool(twins)
         and all(0 < extent.minus_inf == extent.nonfinite for extent in extents)
-        and {record.dtype, twins[0].dtype} != {"float16"}
+        and {record.ran_in, twins[0].ran_in} != {"float16"}
     )
 
 
@@ -67,17 +67,20 @@ def find_births(ours: Ranges, theirs: Ranges, side: SideName) -> Births:
                 findings.append(earlier or _birth(ours, theirs, side, record, row))
             for module in (record.owner, receiver):
                 tainted.setdefault((module, prompt), record.order)
+    if min(trace.manifest.detail.filters.get("tokens", [0])) > 0:
+        # An attention may have had it from an earlier token, which was not recorded.
+        findings = [f for f in findings if trace.modules[str(f.module)].leaf]
     return Births(findings, tainted)
 
 
 def _birth(ours: Ranges, theirs: Ranges, side: SideName, record: Record, row: int) -> Finding:
-    extent, limit = ours.of(record), limits(record.dtype).max
+    extent, limit = ours.of(record), limits(record.ran_in).max
     # Only float16 is narrow enough for a sound model to overflow on the way to a NaN.
-    overflow = record.dtype == "float16" or extent.inf > 0
+    overflow = record.ran_in == "float16" or extent.inf > 0
     what = f"is the first to give {'inf' if extent.inf else 'NaN'}, from finite inputs"
     finding = at_row(ours.trace, side, record, row, "overflow" if overflow else "arithmetic", what)
     true = max((theirs.of(twin).max_abs for twin in theirs.trace.find(record.key)), default=0.0)
     why = None
     if true > limit:
-        why = f"The other side reaches {number(true)} there, past {record.dtype}'s {number(limit)}"
+        why = f"The other side reaches {number(true)} there, past {record.ran_in}'s {number(limit)}"
     return finding.replace(birth=True, why=why)

@@ -48,7 +48,7 @@ class Comparison:
                 f"flushed_{side}": getattr(divergence, f"flushed_{side}", 0),
                 f"added_{side}": added.error if added else math.nan,
                 f"allowed_{side}": added.allowed if added else math.nan,
-                f"dtype_{side}": trace.sites[name][0].dtype if extent else None,
+                f"dtype_{side}": trace.sites[name][0].ran_in if extent else None,
                 f"kernel_{side}": trace.modules[name].kernel if extent else None,
             }
         return row | {"quantization_cost": self.evidence.cost.get(name, math.nan)}

@@ -12,6 +12,7 @@ import torch
 
 from workbench.analysis.align import Alignment, row_width
 from workbench.analysis.tolerances import limits
+from workbench.trace.fingerprint import NORM, PROJECTED, PROJECTIONS
 from workbench.trace.schema import Record
 
 
@@ -40,6 +41,14 @@ def relative_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor
         gap, size = norms(value.double() - reference.double()), norms(reference)
     error = gap / torch.where(size > 0, size, gap)  # against a row of zeros, anything is 100% off
     return torch.where(gap == 0, 0.0, error).nan_to_num(math.inf, math.inf)
+
+
+def estimated_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """The same from fingerprints. Eight projections give it to about a quarter."""
+    gap = norms(value[:, PROJECTED] - reference[:, PROJECTED]) / math.sqrt(PROJECTIONS)
+    size = reference[:, NORM].double()
+    error = torch.where(gap == 0, 0.0, gap / torch.where(size > 0, size, gap))
+    return error.nan_to_num(math.inf, math.inf)
 
 
 def _flushed(value: torch.Tensor, other: torch.Tensor, dtype: str) -> int:
@@ -71,7 +80,7 @@ class Divergence:
 def _grouped(records: Iterable[Record]) -> dict[tuple[int, str, int], list[Record]]:
     groups: dict[tuple[int, str, int], list[Record]] = {}
     for record in records:
-        if record.is_float and record.stream is not None:
+        if record.is_float and record.stream is not None and record.form != "top_logits":
             groups.setdefault((record.call, record.slot, row_width(record)), []).append(record)
     return groups
 
@@ -100,9 +109,12 @@ def diverge(
     for key, ours in _grouped(in_b).items():
         theirs = groups_a.get(key, [])
         for numbers, rows_a, rows_b in alignment.paired(theirs, ours):
-            errors[numbers] = np.fmax(errors[numbers], relative_error(rows_b, rows_a).numpy())
-            flushed_a += _flushed(rows_a, rows_b, theirs[0].dtype)
-            flushed_b += _flushed(rows_b, rows_a, ours[0].dtype)
+            exact = theirs[0].form == ours[0].form == "values"
+            error = (relative_error if exact else estimated_error)(rows_b, rows_a)
+            errors[numbers] = np.fmax(errors[numbers], error.numpy())
+            if exact:
+                flushed_a += _flushed(rows_a, rows_b, theirs[0].dtype)
+                flushed_b += _flushed(rows_b, rows_a, ours[0].dtype)
     if np.isnan(errors).all() and not alignment.parted:
         _without_token_axes(alignment, in_b, errors)
     return None if np.isnan(errors).all() else Divergence(errors, flushed_a, flushed_b)

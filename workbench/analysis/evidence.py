@@ -103,5 +103,6 @@ class Evidence:
     unrepeatable: list[Finding] = field(default_factory=list)
     cost: dict[str, float] = field(default_factory=dict)  # of quantising, per module
     suspect: Finding | None = None  # where to look, when nothing is proved
+    closer_look: str | None = None  # after fingerprints: the layers to capture in full
     doubt: str | None = None  # why the lack of a finding would prove nothing
     cure: CureSearch | None = None

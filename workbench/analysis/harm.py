@@ -68,6 +68,32 @@ def _perplexity(losses: np.ndarray) -> float | None:
     return math.exp(mean) if mean < 700 else math.inf  # NaN fails the test too
 
 
+def _whole(a: torch.Tensor, b: torch.Tensor, next_ids: torch.Tensor) -> list[torch.Tensor]:
+    """Per token: KL, the same best token, each side's loss, and whether each side is unusable."""
+    log_a, log_b = widen(a).log_softmax(-1), widen(b).log_softmax(-1)
+    target = next_ids.clamp(0, log_a.shape[1] - 1)[:, None]
+    return [
+        kl_divergence(log_a, log_b),
+        log_a.argmax(-1) == log_b.argmax(-1),
+        *(-log.gather(1, target)[:, 0] for log in (log_a, log_b)),
+        *(log[:, 0].isnan() for log in (log_a, log_b)),  # a +inf or NaN spoils the whole row
+    ]
+
+
+def _best(a: torch.Tensor, b: torch.Tensor, next_ids: torch.Tensor) -> list[torch.Tensor]:
+    """The same from the best logits alone. KL is understated, never overstated: all other tokens
+    are pooled, and one that B did not keep is given as much as it could have had.
+    """
+    k = a.shape[1] // 2
+    p, kept = ((x[:, :k].double() - x[:, -1:]).exp() for x in (a, b))
+    same = a[:, k:-1, None] == b[:, None, k:-1]
+    q = torch.where(same.any(-1), (same * kept[:, None]).sum(-1), torch.minimum(p, kept[:, -1:]))
+    p, q = (torch.cat([x, 1 - x.sum(1, keepdim=True)], 1).clamp(min=1e-7) for x in (p, q))
+    unknown = torch.full((len(a),), -1.0)
+    bad = [~x[:, -1].isfinite() for x in (a, b)]
+    return [kl_divergence(p.log(), q.log()), a[:, k] == b[:, k], unknown, unknown, *bad]
+
+
 def measure_harm(alignment: Alignment) -> Harm | None:
     """None if the two sides have no logits in common."""
     a, b = alignment.a, alignment.b
@@ -76,21 +102,18 @@ def measure_harm(alignment: Alignment) -> Harm | None:
     targets = _next_tokens(alignment)
     parts = []
     for numbers, rows_a, rows_b in alignment.paired(a.logits, b.logits):
-        log_a, log_b = widen(rows_a).log_softmax(-1), widen(rows_b).log_softmax(-1)
-        target = torch.from_numpy(targets[numbers]).clamp(0, log_a.shape[1] - 1)[:, None]
+        exact = a.logits[0].form == b.logits[0].form == "values"
+        next_ids = torch.from_numpy(targets[numbers])
         columns = [
             torch.from_numpy(numbers),
-            kl_divergence(log_a, log_b),
-            log_a.argmax(-1) == log_b.argmax(-1),
-            *(-log.gather(1, target)[:, 0] for log in (log_a, log_b)),
-            *(log[:, 0].isnan() for log in (log_a, log_b)),  # a +inf or NaN spoils the whole row
+            *(_whole if exact else _best)(rows_a, rows_b, next_ids),
         ]
         parts.append(torch.stack([column.double() for column in columns]).numpy())
     if not parts:
         return None
     numbers, kl, same, loss_a, loss_b, bad_a, bad_b = np.concatenate(parts, axis=1)
     numbers = numbers.astype(int)
-    finite, scored = bad_a + bad_b == 0, targets[numbers] >= 0
+    finite, scored = bad_a + bad_b == 0, (targets[numbers] >= 0) & (loss_a != -1)
     decode = finite & np.array([alignment.tokens[n].phase == "decode" for n in numbers])
     texts = [[s.free_ids for s in trace.manifest.sequences] for trace in (a, b)]
     words = [[s.text for s in trace.manifest.sequences] for trace in (a, b)]

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.analysis.findings import Finding
+from workbench.analysis.tolerances import NOT_REPRODUCED
+from workbench.base.text import listing
 from workbench.trace.reader import Trace
 
 # Bookkeeping in a model's config, and what the settings already cover.
 _NOT_ARITHMETIC = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "architectures")
+_SWITCHABLE = ("tp", "dtype", "attention", "kv_cache_dtype", "engine")
 _VERSIONS = ("torch", "transformers", "gptqmodel", "vllm", "gpu")
 
 
@@ -67,7 +70,9 @@ def differing_causes(table: list[Setting]) -> list[str]:
         }
         if setting.differs and counts[setting.group]:
             names.append(setting.name.replace("checkpoint_digest", "checkpoint"))
-    return names
+    # Another engine brings its own backends and versions along: that is one change.
+    brought = ("attention", "kernel", *_VERSIONS[:-1]) if "engine" in names else ()
+    return [name for name in names if name not in brought]
 
 
 def quantisation(trace: Trace) -> Any:
@@ -107,3 +112,31 @@ def _how_ids_differ(a: tuple[int, ...], b: tuple[int, ...], position: int) -> st
             return f"{name} starts with token {longer[0]} {how}"
     window = slice(position, position + 4)
     return f"A has {list(a[window])} there and B has {list(b[window])}"
+
+
+def unreproduced(trace: Trace, side: str) -> str | None:
+    """Whether capture changed the behaviour that it was meant to record."""
+    for index, sequence in enumerate(trace.manifest.sequences):
+        if (sequence.surprise or 0) > NOT_REPRODUCED:
+            changed = listing(trace.manifest.detail.overrides) or "only the hooks"
+            return (
+                f"Under its own settings {side.upper()} generated text for prompt {index} that it "
+                f"does not give under capture, so the fault went away there (changed: {changed})."
+            )
+    return None
+
+
+def separating_run(table: list[Setting], causes: list[str]) -> str:
+    """A third run that tells one of several differences from the rest."""
+    in_a = {s.name: s.a for s in table if s.group == "in effect"}
+    in_a |= {s.name: s.a for s in table if s.group == "asked" and s.a}
+    name = next((name for name in causes if name in _SWITCHABLE and in_a.get(name)), None)
+    if name is None:
+        return "Change one at a time to learn which matters."
+    rest = listing(cause for cause in causes if cause != name)
+    if "gpu" not in causes:
+        return f"`workbench bisect` separates them, starting with B at {name}={in_a[name]}."
+    return (
+        f"To separate them, capture on B's machine with {name}={in_a[name]} and --follow: if the "
+        f"fault stays, it lies with {rest}."
+    )

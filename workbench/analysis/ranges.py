@@ -11,6 +11,7 @@ import torch
 from workbench.analysis.align import blocks, read_rows, row_count, row_width
 from workbench.analysis.divergence import widen
 from workbench.analysis.tolerances import limits
+from workbench.trace.fingerprint import BOUNDS
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Record
 
@@ -67,7 +68,11 @@ class Ranges:
     def of(self, record: Record) -> Extent:
         key = (record.rank, record.data)
         if key not in self._extents:
-            self._extents[key] = self._measure(record) if record.is_float else Extent()
+            self._extents[key] = (
+                self._measure(record)
+                if record.is_float and record.form != "top_logits"
+                else Extent()
+            )
         return self._extents[key]
 
     def _measure(self, record: Record) -> Extent:
@@ -75,6 +80,7 @@ class Ranges:
         padding = rows.padding if rows else (False,)
         for start, stop in blocks(row_count(record), row_width(record, joined=False)):
             values = read_rows(self.trace, record, start, stop, joined=False)
+            values = values[:, BOUNDS] if record.form == "fingerprint" else values
             total += _extent(values, padding[start:stop], start)
         return total
 

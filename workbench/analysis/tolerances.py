@@ -27,6 +27,9 @@ COLLAPSE_KL = 0.15
 COLLAPSE_KL_QUANTISED = 2.0
 CURED_SHARE = 0.25  # a cure leaves at most this share of the harm, and no collapse
 
+# In nats. Rounding flips a near tie; a token this far below the best came from another computation.
+NOT_REPRODUCED = 0.5
+
 UNDERFLOW_LOSS = 0.25  # the median token loses this much below the dtype's smallest numbers
 
 SAME_SKETCH = 2e-5  # relative: float32 sums of equal weights in another order
@@ -55,7 +58,7 @@ def unit_roundoff(dtype: str) -> float:
 def compute_dtype(trace: Trace) -> str:
     """What most leaves really returned, which under autocast is not what the weights are."""
     counts = Counter(
-        records[0].dtype
+        records[0].ran_in
         for name, records in trace.sites.items()
         if records[0].is_float and trace.modules[name].leaf
     )

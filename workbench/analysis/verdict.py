@@ -118,6 +118,8 @@ def _defect(seen: Observation, findings: list[Finding]) -> Verdict:
 def _unproved(seen: Observation, evidence: Evidence, status: str, opening: str) -> Verdict:
     suspect = evidence.suspect
     look = f" Look first at {module_name(suspect.module or '')}{place(suspect)}." if suspect else ""
+    if look and evidence.closer_look:
+        look = f"{look[:-1]}: capture with --only-layers {evidence.closer_look} for a replay."
     summary = f"{opening}{look} {_harm_sentence(seen)}"
     if suspect is None:
         return Verdict(status, summary)

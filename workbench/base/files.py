@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Union
 
@@ -31,10 +32,21 @@ def _is_stream(path: Path) -> bool:
 
 
 @contextmanager
+def reporting_full_disk(target: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space or pick another "
+            "path; a file already there is unchanged."
+        ) from error
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Yield a temporary file that takes the place of `path` once it is complete."""
     target = writable(path)
-    try:
+    with reporting_full_disk(target):
         if _is_stream(target):
             with target.open("wb") as file:
                 yield file
@@ -46,15 +58,28 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             with partial.open("wb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                _sync_if_replacing(file, final)
             os.replace(partial, final)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space or pick another "
-            "path; a file already there is unchanged."
-        ) from error
+
+
+def _sync_if_replacing(file: BinaryIO, target: Path) -> None:
+    """Waiting for the disk is worth it only where there is an old file to lose."""
+    if target.exists() and target.stat().st_size:
+        os.fsync(file.fileno())
+
+
+def move(source: Path, path: PathLike) -> None:
+    """Put a finished file in the place of `path`, by renaming it where that is possible."""
+    target = writable(path).resolve()
+    with reporting_full_disk(target), source.open("rb") as finished:
+        if not _is_stream(target):
+            _sync_if_replacing(finished, target)
+            with suppress(OSError):  # another file system, or a folder that is not there yet
+                return os.replace(source, target)
+        with replacing(path) as file:
+            shutil.copyfileobj(finished, file, 2**22)
 
 
 def write_text(path: PathLike, text: str) -> Path:

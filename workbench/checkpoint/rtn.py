@@ -53,6 +53,7 @@ def write_gptq(
     sym: bool = True,
     desc_act: bool = False,
     v2: bool = False,
+    tokenizer: Any = None,
 ) -> Path:
     """Quantise the linears inside the blocks, and keep the rest in float16."""
     scheme = Scheme(bits, group_size, sym, desc_act, "gptq_v2" if v2 else "gptq")
@@ -60,6 +61,8 @@ def write_gptq(
     for name, module in model.named_modules():
         if is_linear(module) and block_of(name)[1] is not None:
             weight = module.weight if isinstance(module, torch.nn.Linear) else module.weight.T
+            if any(size % 32 for size in weight.shape):  # a router, say: it fills no whole word
+                continue
             del tensors[f"{name}.weight"]
             tensors |= {f"{name}.{part}": value for part, value in quantise(weight, scheme).items()}
     settings = {
@@ -76,6 +79,8 @@ def write_gptq(
     config.architectures = [type(model).__name__]
     path = Path(folder)
     config.save_pretrained(path)
+    if tokenizer is not None:  # gptqmodel does not load without one
+        tokenizer.save_pretrained(path)
     (path / SETTINGS_FILES[0]).write_text(json.dumps(settings, indent=1))
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(tensors, path / "model.safetensors", {"format": "pt"})

@@ -8,27 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 
 import torch
 from torch import nn
 
 from workbench.checkpoint.lazy import OnDemand
+from workbench.trace.fingerprint import fixed_noise
 from workbench.trace.schema import Sketch
 from workbench.trace.spool import dtype_name
 
 _PROJECTIONS = 8
 _TILE = 2**20
 _FEWEST_ROWS = 32
-
-
-@lru_cache(maxsize=64)
-def fixed_noise(rows: int, columns: int, seed: int = 0) -> torch.Tensor:
-    """`[rows, columns]` with mean 0 and variance 1, the same in every version of torch."""
-    state = torch.arange(rows * columns, dtype=torch.int64) + (seed * 7919 + 1) * 104729
-    for multiplier in (0x45D9F3B, 0x119DE1F3, 0x2C1B3C6D):
-        state = ((state ^ (state >> 15)) & 0xFFFFFFFF) * multiplier & 0xFFFFFFFF
-    return ((state.double() / 2**32 - 0.5) * math.sqrt(12)).float().reshape(rows, columns)
 
 
 def sketch(weight: torch.Tensor, buffer: bool = False) -> Sketch:
@@ -44,7 +35,8 @@ def sketch_parts(
     sums = []
     for part in parts:
         right = fixed_noise(1, width)[0].to(part.device)
-        tiles = part.reshape(-1, width).split(max(1, _TILE // width))
+        matrix = part.reshape(-1, width)
+        tiles = [matrix] if part.dtype == torch.float32 else matrix.split(max(1, _TILE // width))
         with torch.autocast("cuda" if part.is_cuda else "cpu", enabled=False):
             sums.append(torch.cat([torch.mv(tile.float(), right) for tile in tiles]).cpu())
     rows = torch.cat(sums).double()

@@ -42,11 +42,24 @@ def tiny_model(family: str, seed: int = 0, **overrides: Any) -> Any:
         known = kind().to_dict()
         small = {kind.attribute_map.get(key, key): value for key, value in _SMALL.items()}
         options = {key: value for key, value in small.items() if key in known}
-        wanted = {**options, **_TOKENS, **overrides}
+        renamed = {kind.attribute_map.get(key, key): value for key, value in overrides.items()}
+        wanted = {**options, **_TOKENS, **renamed}
         config = kind(**{key: value for key, value in wanted.items() if value is not None})
         model = auto_class(config).from_config(config, dtype=torch.float32).eval()
         _enliven(model)
     return model
+
+
+def byte_tokenizer() -> Any:
+    """One token for each byte, which suits the tiny models' vocabulary of 256."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({char: n for n, char in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def _enliven(model: nn.Module) -> None:

@@ -16,7 +16,7 @@ from workbench.diagnosis.misreadings import misread
 from workbench.diagnosis.pinning import Pair
 from workbench.diagnosis.replay import Judgement, Replay
 from workbench.diagnosis.sharding import wrong_reduction
-from workbench.trace.schema import Record
+from workbench.trace.schema import PRIMARY, Record
 from workbench.trace.spool import dtype_name
 
 _MOST_EXPLAINED = 8  # faults of one side; each later one is reported without an explanation
@@ -25,6 +25,7 @@ _REPRODUCED = 0.5  # of the error is left, at most, when a rerun in fewer bits m
 
 def replay_findings(replay: Replay) -> list[Finding]:
     faulty = [judgement for judgement in replay.judgements.values() if judgement.faulty]
+    faulty = [judgement for judgement in faulty if not _is_gathered(replay, judgement)]
     faulty.sort(key=lambda judgement: judgement.first_fault()[0].record.order)
     findings = [_finding(replay, judgement) for judgement in faulty]
     for group in replay.groups([judgement.module for judgement in faulty[:_MOST_EXPLAINED]]):
@@ -39,6 +40,21 @@ def replay_findings(replay: Replay) -> list[Finding]:
                     named = found.rank if found and found.rank is not None else rank
                     findings[index] = findings[index].replace(rank=named)
     return [_as_sharding(replay, finding) for finding in findings] + _underflows(replay)
+
+
+def _is_gathered(replay: Replay, judgement: Judgement) -> bool:
+    """An output that every rank shares, made from inputs that they no longer share, is a mix of
+    the ranks' work. No one rank's replay can judge it, and the fault lies earlier.
+    """
+    trace, record = replay.trace, judgement.first_fault()[0].record
+    if replay.rank is None or record.io != "out" or record.shard:
+        return False
+
+    def shared(copies: list[Record]) -> bool:
+        return all(r.shard or torch.equal(trace.read(r), trace.read(copies[0])) for r in copies)
+
+    inputs = trace.find((record.step, record.module, record.call, "in", PRIMARY))
+    return shared(trace.find(record.key)) and not shared(inputs)
 
 
 def _as_sharding(replay: Replay, finding: Finding) -> Finding:

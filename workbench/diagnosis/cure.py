@@ -19,7 +19,9 @@ from workbench.analysis.evidence import CureSearch, Trial
 from workbench.analysis.findings import SideName
 from workbench.analysis.harm import measure_harm
 from workbench.analysis.observation import observe
+from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing
+from workbench.config.paste import rewrite
 from workbench.config.settings import Config
 from workbench.diagnosis.investigation import Investigation
 from workbench.diagnosis.rounding import costliest_first
@@ -105,7 +107,11 @@ class Cure:
             with changed.session(f"cure {text}") as session:
                 trial = self._try(session, changed, text)
             trials.append(
-                dataclasses.replace(trial, recipe=self._command(self.name, changed.config))
+                dataclasses.replace(
+                    trial,
+                    recipe=Scrubber().text(rewrite(changed.config) or "")
+                    or self._command(self.name, changed.config),
+                )
             )
         if self._can_repair_modules() and loads + repair_loads <= budget:
             loads += repair_loads

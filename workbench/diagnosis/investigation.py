@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,12 +13,19 @@ from workbench.analysis import tolerances as t
 from workbench.analysis.evidence import Added, Check, Evidence
 from workbench.analysis.findings import Finding, SideName, ranked
 from workbench.analysis.observation import Observation
-from workbench.analysis.question import different_inputs, differing_causes, is_lossy_by_choice
+from workbench.analysis.question import (
+    different_inputs,
+    differing_causes,
+    is_lossy_by_choice,
+    separating_run,
+    unreproduced,
+)
 from workbench.analysis.replicas import replica_splits
 from workbench.analysis.weights import differing_weights, unsound_weights
 from workbench.base.errors import UsageError, one_line
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, module_name
+from workbench.config.pairs import join_pairs
 from workbench.diagnosis import inside
 from workbench.diagnosis.band import healthy_band
 from workbench.diagnosis.causes import replay_findings
@@ -63,14 +71,16 @@ class Investigation:
         if not evidence.replayed:
             for side, splits in self._splits.items():
                 found += [s for s in splits if repeats.is_past_rounding(seen.traces[side], s)]
-            found += differing_weights(seen.a, seen.b)
-            found += [] if found else jumps.certain_jump(seen)
+            if not self.replays:
+                found += differing_weights(seen.a, seen.b)
+                found += [] if found else jumps.certain_jump(seen)
             evidence.suspect = jumps.first_suspect(seen)
         evidence.findings = ranked(self._with_repeats(found))
         if evidence.replayed and seen.harmful and not evidence.findings:
             evidence.findings = self._harm_without_a_fault()
         elif not brief:
             self._look_inside()
+        self._advise_closer_look()
         if evidence.findings:
             evidence.checks.append(Check("Intervention", False, "no cure has been sought"))
         if not brief and seen.coarser in self.replays:
@@ -100,6 +110,29 @@ class Investigation:
             return []
         return lost_precision(seen, seen.coarser, evidence.added)
 
+    def _advise_closer_look(self) -> None:
+        """A fingerprint shows where to look. A full capture of those few layers shows the rest."""
+        seen, evidence = self.seen, self.evidence
+        reduced = [t for t in seen.traces.values() if t.manifest.detail.level == "fingerprint"]
+        lead = next(iter(evidence.findings), evidence.suspect)
+        if not reduced or lead is None or lead.module is None:
+            return
+        # A fault can take a layer to stand out. What lies outside the layers is always kept.
+        layer = lead.layer or 0
+        evidence.closer_look = f"{max(layer - 1, 0)}-{layer}"
+        for side, trace in seen.traces.items():
+            pairs = dict(trace.manifest.requested)
+            model = pairs.pop("model", "MODEL")
+            follow = "FINGERPRINT" if seen.b.temporary else Scrubber().text(str(seen.b.path))
+            words = ["workbench", "capture", model, "--config", join_pairs(pairs) or "dtype=auto"]
+            words += ["--follow", follow, "--only-layers", evidence.closer_look]
+            words += ["--level", "full", "--out", f"{side}.zip"]
+            if seen.b.temporary:
+                words[words.index("--follow") : words.index("--follow") + 2] = []
+            evidence.notes.append(f"For a replay, capture {side.upper()} with: {shlex.join(words)}")
+        same = " on the same prompts, B with --follow a.zip" if seen.b.temporary else ""
+        evidence.notes.append(f"Run both{same}, then: workbench compare --a a.zip --b b.zip")
+
     def _same_question(self) -> None:
         seen, checks, notes = self.seen, self.evidence.checks, self.evidence.notes
         causes = differing_causes(seen.settings)
@@ -108,8 +141,14 @@ class Investigation:
         if len(causes) > 1:
             notes.append(
                 f"The sides differ in more than one setting ({listing(causes)}). "
-                "Change one at a time to learn which matters."
+                f"{separating_run(seen.settings, causes)}"
             )
+        for side, trace in seen.traces.items():
+            changed = [f"{k}: {v}" for k, v in trace.manifest.detail.overrides.items()]
+            notes += [f"Capture overrode in {side.upper()}: {'; '.join(changed)}."] * bool(changed)
+            doubt = unreproduced(trace, side)
+            self.evidence.doubt = self.evidence.doubt or doubt
+            notes += [doubt] if doubt else []
         tokens, parted = count(len(seen.alignment.tokens), "token"), seen.alignment.parted
         checks.append(Check("Same tokens", bool(seen.alignment.tokens), f"{tokens} compared"))
         if parted and not (seen.a.failed or seen.b.failed):
@@ -124,8 +163,13 @@ class Investigation:
         checks.append(Check("Divergence", bool(seen.matched), matched))
 
     def _replay(self) -> list[Finding]:
-        if not self._wants_replay:
-            self.evidence.checks.append(Check("Pinned replay", False, "it was switched off"))
+        details = [trace.manifest.detail for trace in self.seen.traces.values()]
+        whole = [d.level == "full" and "tokens" not in d.filters for d in details]
+        if not self._wants_replay or not any(whole):
+            reason = (
+                "it needs every token's values" if self._wants_replay else "it was switched off"
+            )
+            self.evidence.checks.append(Check("Pinned replay", False, reason))
             return []
         with self._step("Pinned replay"):
             reference = Reference(self.sides, self.seen.traces, self.device)
@@ -138,12 +182,19 @@ class Investigation:
                 cleared.append(side)
                 continue
             with self._step(f"Pinned replay of {side.upper()}"):
+                if any(
+                    len(s.streams["decoder"].shape) != 2
+                    for s in self.seen.traces[side].manifest.steps
+                ):
+                    raise NoReferenceError("its engine runs sequences as one flat list of tokens")
+                if not whole["ab".index(side)]:
+                    raise NoReferenceError("it needs every token's values")
                 found += self._judge(side)
                 judged, sites = len(self.evidence.added[side]), len(self.seen.traces[side].sites)
                 detail = f"{judged} of {count(sites, 'site')} judged on their own inputs"
                 self.evidence.checks.append(Check(f"Pinned replay of {side.upper()}", True, detail))
                 cleared += [side] if judged >= _LEAST_JUDGED * sites else []
-        self.evidence.replayed = len(cleared) == 2
+        self.evidence.replayed = len(cleared) == 2 and not any(d.filters for d in details)
         if self.reference and is_lossy_by_choice(self.seen.a, self.seen.b):
             with self._step("Cost of quantising"):
                 self.evidence.cost = quantisation_cost(self.reference)

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.checkpoint.lazy import LazyModel, is_linear, is_lookup
+from workbench.checkpoint.lazy import LazyModel, is_linear, is_lookup, weight_shape
 from workbench.engines.stepping import KV_DTYPES, Stepper, kv_storage_dtype
+from workbench.recording.layout import token_axes
 from workbench.recording.modules import hookable
 from workbench.recording.operations import OperationWatcher
 from workbench.recording.slots import is_activation, map_arguments, map_tensors
@@ -91,6 +92,10 @@ class PinnedRun:
             value = self._pinned(record, self.trace.whole(record), self._natural_dtype(module))
             leading = x.shape[:-1] if is_linear(module) else x.shape
             return value.view(*leading, -1) if value.shape[:-1] != leading else value
+        left_out = self.trace.manifest.detail.filters and name in self.trace.modules
+        if record is None and is_linear(module) and left_out:  # its block's output is pinned
+            outputs = weight_shape(module)[0 if isinstance(module, nn.Linear) else 1]
+            return x.new_zeros((*x.shape[:-1], outputs))
         if not is_linear(module) or self._open[-1] or self.jitter or self.watch:
             return forward(x)
         if (name, self._step) not in self._ahead:
@@ -148,8 +153,14 @@ class PinnedRun:
             recorded = self.trace.whole(record)
             if recorded.numel() != tensor.numel() or record.is_float != tensor.is_floating_point():
                 return tensor
+            # Another engine may keep tokens ahead of heads where this model has it the other way.
+            rows = self.trace.rows(record)
+            turned = rows and recorded.ndim == 4 and record.axes == (0, 1)
+            turned = rows and turned and token_axes(tensor, rows.shape) == (0, 2)
+            view = tensor.transpose(1, 2) if turned else tensor
             if self._is_judged(record.owner):
-                pairs.append(Pair(record, recorded, tensor.cpu().reshape(recorded.shape)))
+                pairs.append(Pair(record, recorded, view.cpu().reshape(recorded.shape)))
+            recorded = recorded.reshape(view.shape).transpose(1, 2) if turned else recorded
             # A float32 table can widen a 16-bit model's values, where the side had cast it too.
             dtype = recorded.dtype if recorded.dtype == self.lazy.dtype else tensor.dtype
             return self._pinned(record, recorded.reshape(tensor.shape), dtype, tensor)

@@ -13,6 +13,7 @@ from torch import nn
 
 from workbench.analysis.findings import SideName
 from workbench.analysis.question import quantisation
+from workbench.analysis.tolerances import compute_dtype
 from workbench.base.text import strict_json
 from workbench.checkpoint.gptq import scheme_of
 from workbench.checkpoint.lazy import LazyModel, tiles
@@ -45,14 +46,17 @@ def checkpoint_of(side: Side, trace: Trace) -> Path | None:
     return None
 
 
-def same_up_to_storage(x: Weights, y: Weights, name: str, shape: tuple[int, ...]) -> bool:
-    """Whether one weight is the other, cast to its dtype."""
+def same_up_to_storage(
+    x: Weights, y: Weights, name: str, shape: tuple[int, ...], via: set[torch.dtype]
+) -> bool:
+    """Whether one weight is the other, cast to its dtype, or to one of `via` and back."""
     for rows in tiles(shape):
         one, two = x.read(name, rows), y.read(name, rows)
         two = two.to(one.device)
         if one.shape != two.shape:
             return False
-        if not (torch.equal(one.to(two.dtype), two) or torch.equal(two.to(one.dtype), one)):
+        casts = [(p, dtype, q) for p, q in ((one, two), (two, one)) for dtype in (q.dtype, *via)]
+        if not any(torch.equal(p.to(dtype).to(q.dtype), q) for p, dtype, q in casts):
             return False
     return True
 
@@ -139,8 +143,10 @@ class Reference:
         return bool((a or b) and self.own("a", name) and self.own("b", name))
 
     def _chooser(self, side: SideName) -> Callable[[str], Weights | None]:
+        via = {getattr(torch, compute_dtype(trace)) for trace in self.traces.values()}
+
         def same(x: Weights, y: Weights, name: str) -> bool:
-            return x is y or same_up_to_storage(x, y, name, self.shapes[name])
+            return x is y or same_up_to_storage(x, y, name, self.shapes[name], via)
 
         def choose(name: str) -> Weights | None:
             a, b, own = self.own("a", name), self.own("b", name), self.own(side, name)

@@ -107,7 +107,9 @@ class Replay:
             screen = self.model(torch.float32, self.attention)
         known = {name for name, _ in screen.model.named_modules()} - screen.unknown
         self.judgements = {
-            name: Judgement(name, self._floor(name)) for name in self.trace.sites if name in known
+            name: Judgement(name, self._floor(name))
+            for name in self.trace.sites
+            if name in known and self.trace.modules[name].replayable
         }
         self.run(screen, self._note, None)
         suspects = [name for name, judgement in self.judgements.items() if judgement.faulty]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from workbench.analysis import tolerances as t
@@ -18,9 +20,13 @@ def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: 
     weights, shape = reference.weights[side], reference.shapes.get(name)
     if shape is None or not weights.has(name) or not hasattr(torch, recorded.dtype):
         return 0.0
-    dtype = getattr(torch, recorded.dtype)
-    parts = (weights.read(name, rows).to(dtype) for rows in tiles(shape))
-    return distance(recorded, sketch_parts(parts, shape))
+    dtype, gap = getattr(torch, recorded.dtype), math.inf
+    # A module that is kept in float32 may have been loaded in the side's own dtype first.
+    for via in dict.fromkeys([dtype, getattr(torch, t.compute_dtype(reference.traces[side]))]):
+        if gap > t.SAME_SKETCH:
+            parts = (weights.read(name, rows).to(via).to(dtype) for rows in tiles(shape))
+            gap = min(gap, distance(recorded, sketch_parts(parts, shape)))
+    return gap
 
 
 def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None]) -> list[Finding]:

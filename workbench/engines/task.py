@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from workbench.trace.schema import Detail, Manifest
+from workbench.base.errors import one_line, root_cause
+from workbench.trace.fingerprint import SEED
+from workbench.trace.schema import Detail, Manifest, Outcome
 from workbench.trace.spool import Spool
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
@@ -18,6 +21,7 @@ class Task:
     new_tokens: int
     follow: list[list[list[int]]] | None = None  # per prompt: its ids, and the continuation's
     level: str = "full"
+    filters: dict[str, Any] = field(default_factory=dict)
     repeats: int = 1
     keep_fp32: list[str] = field(default_factory=list)
     replace: list[str] = field(default_factory=list)  # modules to swap for the reference's
@@ -35,7 +39,9 @@ class Task:
     def detail(self) -> Detail:
         changes = {"keep_fp32": self.keep_fp32, "replace": self.replace}
         return Detail(
-            level=self.level,
+            level="full" if self.level == "auto" else self.level,
+            filters=self.filters,
+            projection_seed=SEED if self.level == "fingerprint" else None,
             new_tokens=self.new_tokens,
             followed=self.follow is not None,
             repeats=self.repeats,
@@ -50,3 +56,22 @@ class Engine(Protocol):
     where: tuple[str | None, int | None]  # the module and step that an exception came from
 
     def run(self, task: Task, spool: Spool, progress: Progress) -> None: ...
+
+
+class EngineError(Exception):
+    """A failure that the engine has already traced to its root, in a process of its own."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error)
+        self.outcome = outcome
+
+
+def from_exception(
+    error: BaseException, loaded: bool, module: str | None = None, step: int | None = None
+) -> Outcome:
+    cause = root_cause(error)
+    message = one_line(cause)
+    if cause is not error:
+        message += f" (raised as {one_line(error, 200)})"
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return Outcome("failed", "runtime" if loaded else "load", message, text, module, step)

@@ -18,12 +18,14 @@ from workbench.engines import tokens
 from workbench.engines.environment import describe_environment
 from workbench.engines.generation import Batch, Generator
 from workbench.engines.interventions import find_modules, keep_in_fp32, replaced
+from workbench.engines.sizing import fitted
 from workbench.engines.stepping import input_device, kv_storage_dtype, takes_cache
 from workbench.engines.task import Progress, Task
 from workbench.recording.modules import describe
 from workbench.recording.operations import OperationWatcher
 from workbench.recording.recorder import Recorder
-from workbench.trace.schema import ROOT, Model, Sequence, Step
+from workbench.recording.sink import Sink
+from workbench.trace.schema import Model, Sequence, Step
 from workbench.trace.spool import Spool, dtype_name
 
 # Given a task and this model's dtype, attention and device: a sound model to borrow modules from.
@@ -101,12 +103,19 @@ class TorchModel:
         facts = self.describe()
         kv_dtype = kv_storage_dtype(self.config.kv_cache_dtype)
         sequences = tokens.prepare(task, self.tokenizer, facts.config)
-        spool.note(model=facts, sequences=sequences)
+        running = (
+            self.config.replace(dtype=dtype_name(main_dtype(self.model)))
+            if self.loaded and main_dtype(self.model).itemsize in (2, 4)
+            else self.config
+        )
+        task, labels = fitted(task, running, facts.config, sequences, spool.folder)
+        spool.note(model=facts, sequences=sequences, detail=task.detail())
+        self.sink = Sink(spool, task.level, task.filters)
         if not self.loaded:
             self.load(progress)
             self.loaded = True
             spool.note(model=self.describe())
-        labels = [*getattr(self.model, "workbench_labels", ()), *([FP8_LABEL] if kv_dtype else [])]
+        labels += [*getattr(self.model, "workbench_labels", ()), *([FP8_LABEL] if kv_dtype else [])]
         with _borrowed(self.model), ExitStack() as changes:
             self._intervene(task, changes)
             spool.note(labels=labels, **self._what_ran())
@@ -114,7 +123,8 @@ class TorchModel:
                 with torch.no_grad():
                     spool.note(weights=sketch_model(self.model))
             _Generation(self, task, spool, progress, sequences).run(Generator(self.model, kv_dtype))
-            spool.note(**self._what_ran())
+            if any(hasattr(module, "qweight") for module in self.model.modules()):
+                spool.note(**self._what_ran())  # some kernels decide what to run at first use
 
     def _intervene(self, task: Task, changes: ExitStack) -> None:
         if task.replace:
@@ -124,7 +134,7 @@ class TorchModel:
         changes.enter_context(keep_in_fp32(self.model, [*self.config.keep_fp32, *task.keep_fp32]))
 
     def _what_ran(self) -> dict[str, Any]:
-        modules = describe(self.model)
+        modules = self.sink.marked(describe(self.model))
         packed = {name for name, m in self.model.named_modules() if hasattr(m, "qweight")}
         kernels = sorted({m.kernel for m in modules if m.name in packed and m.kernel})
         devices = sorted({m.device for m in modules if m.device})
@@ -166,10 +176,7 @@ class _Generation:
         self.cached = config.cache and takes_cache(model)
         size = (config.batch or len(sequences)) if takes_cache(model) else 1
         self.groups = [range(len(sequences))[i : i + size] for i in range(0, len(sequences), size)]
-        full = task.level != "logits"
-        self.recorder = Recorder(
-            model, spool, config.tp, lambda name, io: full or (name, io) == (ROOT, "out")
-        )
+        self.recorder = Recorder(model, spool, config.tp, engine.sink)
         self.watcher = OperationWatcher(model, find_modules(model, task.watch))
         self.run_number = self.step_number = 0
 

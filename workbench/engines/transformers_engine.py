@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from workbench.base.errors import UsageError, suggest
+from workbench.checkpoint.architecture import dimension
+from workbench.checkpoint.locate import folder_at_hand
 from workbench.checkpoint.skeleton import auto_class, keep_first_layers
 from workbench.config.settings import Config
+from workbench.engines.sizing import require_memory
 from workbench.engines.task import Progress
 from workbench.engines.tensor_parallel import join_ranks, require_splittable
 from workbench.engines.tokens import load_tokenizer
@@ -44,6 +47,7 @@ class TransformersEngine(TorchModel):
         self.arguments = config.engine_arguments()
         self.hub = {key: self.arguments.pop(key) for key in _HUB_OPTIONS if key in self.arguments}
         self.hub.setdefault("trust_remote_code", False)
+        self.depth: int | None = None
         self.missing: tuple[str, ...] = ()
         loaded = load_tokenizer(tokenizer) if tokenizer else load_tokenizer(self.name, **self.hub)
         super().__init__(config, None, loaded, donor)
@@ -57,6 +61,7 @@ class TransformersEngine(TorchModel):
         )
         for key in ("name_or_path", *_HUB_OPTIONS):
             self.arguments.pop(key, None)
+        self.depth = dimension(config.to_dict(), "layers")
         keep_first_layers(config, self.config.layers)
         return config
 
@@ -67,14 +72,16 @@ class TransformersEngine(TorchModel):
 
     def load(self, progress: Progress) -> None:
         config = self.config
+        model_config = self.model_config
         self._check_attention_name()
         require_device(config.device)
+        require_memory(config, folder_at_hand(self.name, self.hub.get("revision")), self.depth)
         progress("loading", 0, 1)
         options = {"attn_implementation": config.attention} if config.attention else {}
-        self.model, report = auto_class(self.model_config).from_pretrained(
+        self.model, report = auto_class(model_config).from_pretrained(
             self.name,
             **{
-                "config": self.model_config,
+                "config": model_config,
                 "dtype": "auto" if config.dtype == "auto" else getattr(torch, config.dtype),
                 "output_loading_info": True,
                 **options,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -14,9 +13,10 @@ from torch import nn
 
 from workbench.recording.layout import Split, inherited_shard, linear_split, token_axes
 from workbench.recording.modules import block_of, hookable
+from workbench.recording.sink import Sink
 from workbench.recording.slots import is_activation, map_arguments, map_tensors
 from workbench.trace.schema import PRIMARY, ROOT, Record, Shard, Step
-from workbench.trace.spool import Spool, dtype_name
+from workbench.trace.spool import Spool
 
 
 @dataclass
@@ -28,6 +28,18 @@ class _Call:
     splits: list[Split] = field(default_factory=list)
 
 
+@dataclass
+class _Seen:
+    """A tensor that has passed a hook, for when it passes the next."""
+
+    tensor: weakref.ref[torch.Tensor]
+    version: int | None
+    stream: str | None
+    axes: tuple[int, ...]
+    shard: Shard | None
+    record: Record | None = None
+
+
 def _version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
@@ -36,21 +48,18 @@ class Recorder:
     """Use as a context manager, and call `begin` before each forward pass."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        spool: Spool,
-        ranks: int = 1,
-        wanted: Callable[[str, str], bool] = lambda module, io: True,
+        self, model: nn.Module, spool: Spool, ranks: int = 1, sink: Sink | None = None
     ) -> None:
-        self._model, self._spool, self._ranks, self._wanted = model, spool, ranks, wanted
+        self._model, self._spool, self._ranks = model, spool, ranks
+        self._sink = sink or Sink(spool)
         seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         self._encoder = model.get_encoder() if seq2seq else None  # type: ignore[operator]
         self._handles: list[Any] = []
         self._stack: list[_Call] = []
         self._calls: Counter[str] = Counter()
-        self._stored: dict[int, tuple[weakref.ref[torch.Tensor], int | None, Record]] = {}
+        self._stored: dict[int, _Seen] = {}
         self._grids: dict[str, tuple[int, ...]] = {}
-        self._step = self._run = self._order = 0
+        self._step = self._run = 0
 
     def __enter__(self) -> Recorder:
         # First in and last out, so that a hook of the user's counts as part of its module.
@@ -76,8 +85,9 @@ class Recorder:
         if run != self._run:
             self._stored.clear()
         self._step, self._run = step.index, run
+        self._sink.begin(step)
         self._grids.update({stream: rows.shape for stream, rows in step.streams.items()})
-        self._stored = {k: entry for k, entry in self._stored.items() if entry[0]() is not None}
+        self._stored = {k: entry for k, entry in self._stored.items() if entry.tensor() is not None}
         self._calls.clear()
         self._stack.clear()
 
@@ -102,42 +112,32 @@ class Recorder:
         if not is_activation(slot, tensor):
             return tensor
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-        earlier = self._alias(tensor)
-        stream, axes = (earlier.stream, earlier.axes) if earlier else self._tokens(io, slot, local)
-        shard = self._shard(io, local, axes) if self._ranks > 1 and stream else None
-        if io == "in" and slot == PRIMARY and stream and not call.module._modules:
-            call.stream = stream  # cross-attention projects the encoder's rows
-        if not self._wanted(call.name, io):
-            return tensor
-        data, chunks = (earlier.data, earlier.chunks) if earlier else self._spool.store(local)
-        record = Record(
-            module=call.name,
-            call=call.number,
-            io=io,
-            slot=slot,
-            step=self._step,
-            order=self._order,
-            parent=self._stack[-2].name if len(self._stack) > 1 else None,
-            dtype=dtype_name(local.dtype),
-            shape=tuple(local.shape),
-            data=data,
-            chunks=chunks,
-            stream=stream,
-            axes=axes,
-            shard=earlier.shard if earlier else shard,
-            rank=self._spool.rank,
-            run=self._run,
-        )
-        self._order += 1
-        self._spool.add(record)
-        self._stored[id(tensor)] = (weakref.ref(tensor), _version(tensor), record)
+        seen = self._stored.get(id(tensor))
+        if not (seen and seen.tensor() is tensor and seen.version == _version(tensor) is not None):
+            stream, axes = self._tokens(io, slot, local)
+            shard = self._shard(io, local, axes) if self._ranks > 1 and stream else None
+            seen = _Seen(weakref.ref(tensor), _version(tensor), stream, axes, shard)
+            self._stored[id(tensor)] = seen
+        elif self._ranks > 1 and seen.stream:
+            self._shard(io, local, seen.axes)  # a row-parallel input closes the open shards
+        if io == "in" and slot == PRIMARY and seen.stream and not call.module._modules:
+            call.stream = seen.stream  # cross-attention projects the encoder's rows
+        if self._sink.wants(call.name, io):
+            seen.record = self._sink.keep(
+                local,
+                seen.record,
+                module=call.name,
+                call=call.number,
+                io=io,
+                slot=slot,
+                step=self._step,
+                run=self._run,
+                parent=self._stack[-2].name if len(self._stack) > 1 else None,
+                stream=seen.stream,
+                axes=seen.axes,
+                shard=seen.shard,
+            )
         return tensor
-
-    def _alias(self, tensor: torch.Tensor) -> Record | None:
-        """The record of this very tensor, if nothing has written to it since."""
-        entry = self._stored.get(id(tensor))
-        unchanged = entry and entry[0]() is tensor and entry[1] == _version(tensor) is not None
-        return entry[2] if entry and unchanged else None
 
     def _tokens(
         self, io: str, slot: str, tensor: torch.Tensor

@@ -5,10 +5,9 @@ from __future__ import annotations
 import errno
 import re
 import signal
-import traceback
 
-from workbench.base.errors import UsageError, one_line, root_cause
-from workbench.engines.task import Engine, Progress, Task
+from workbench.base.errors import UsageError
+from workbench.engines.task import Engine, EngineError, Progress, Task, from_exception
 from workbench.trace.schema import Outcome
 from workbench.trace.spool import Spool
 
@@ -25,6 +24,8 @@ def attempt(engine: Engine, task: Task, spool: Spool, progress: Progress) -> Out
             spool.close()
     except UsageError:
         raise
+    except EngineError as error:
+        return error.outcome
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise UsageError(
@@ -33,17 +34,6 @@ def attempt(engine: Engine, task: Task, spool: Spool, progress: Progress) -> Out
             ) from None
         return from_exception(error, engine.loaded, *engine.where)
     return Outcome()
-
-
-def from_exception(
-    error: BaseException, loaded: bool, module: str | None = None, step: int | None = None
-) -> Outcome:
-    cause = root_cause(error)
-    message = one_line(cause)
-    if cause is not error:
-        message += f" (raised as {one_line(error, 200)})"
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return Outcome("failed", "runtime" if loaded else "load", message, text, module, step)
 
 
 def from_exit(code: int, loaded: bool, log: str) -> Outcome:

@@ -26,6 +26,7 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import Outcome
 from workbench.trace.spool import Spool
 
+_SPOOL_VARIABLE = "WORKBENCH_SPOOL"
 _POLL_SECONDS = 0.03
 _LOADING_STAGES = ("starting", "loading")
 
@@ -37,7 +38,11 @@ class Session:
         self.config, self.title = config, title
 
     def __enter__(self) -> Session:
-        self.folder = Path(tempfile.mkdtemp(prefix="workbench-"))
+        # Ranks on other nodes need a folder that every node can write to.
+        shared = self.config.env.get(_SPOOL_VARIABLE) or os.environ.get(_SPOOL_VARIABLE)
+        if shared and not os.path.isdir(shared):
+            raise UsageError(f"{_SPOOL_VARIABLE}={shared} is not a folder. Create it first.")
+        self.folder = Path(tempfile.mkdtemp(prefix="workbench-", dir=shared))
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -119,7 +119,8 @@ def _completed(side: Side, shared: str | None, named: bool, tokenizer: Any) -> S
     if side.trace is not None or side.module is not None:
         config = config.replace(model=shared) if named else config
     else:
-        config = config.replace(model=config.model or shared)
+        # A paste names the model as its author's machine had it: MODEL has the last word.
+        config = config.replace(model=shared if named and config.pasted else config.model or shared)
         if config.model is None:
             raise UsageError(f"No model is named for '{config}'. Give one, or add model=NAME.")
         config = _with_its_engine(config)

@@ -40,8 +40,8 @@ def main() -> None:
     from workbench.base.errors import UsageError
     from workbench.config.settings import Config
     from workbench.engines.registry import create_engine
-    from workbench.engines.task import Task
-    from workbench.runner.outcome import attempt, from_exception
+    from workbench.engines.task import Task, from_exception
+    from workbench.runner.outcome import attempt
     from workbench.trace.spool import Spool
 
     engine = None

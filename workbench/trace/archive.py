@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from workbench import __version__
-from workbench.base.files import PathLike, replacing
+from workbench.base.files import PathLike, move, replacing, reporting_full_disk
 from workbench.base.privacy import Scrubber
 from workbench.base.text import strict_json
-from workbench.trace.schema import FORMAT, MANIFEST, VERSION, Outcome, chunk_name
-from workbench.trace.spool import JOURNAL
+from workbench.trace.schema import FORMAT, MANIFEST, VERSION, Outcome
+from workbench.trace.spool import CHUNKS, JOURNAL
 
 _SCRUBBED = ("model", "requested", "effective", "environment", "outcome", "labels", "operations")
 
 
 def read_journal(folder: Path, rank: int) -> dict[str, Any]:
     """The manifest fields that one rank has written so far."""
-    fields: dict[str, Any] = {"tensors": [], "steps": []}
+    fields: dict[str, Any] = {"tensors": [], "steps": [], "chunks": {}}
     journal = folder / f"rank{rank}" / JOURNAL
     for line in journal.read_bytes().splitlines() if journal.exists() else []:
         try:
@@ -29,6 +29,7 @@ def read_journal(folder: Path, rank: int) -> dict[str, Any]:
             break
         fields["tensors"] += entry.pop("tensors", [])
         fields["steps"] += [entry.pop("step")] if "step" in entry else []
+        fields["chunks"].update(entry.pop("chunks", {}))
         fields.update(entry)
     return fields
 
@@ -40,6 +41,8 @@ def seal(
     journals = [read_journal(folder, rank) for rank in range(ranks)]
     steps = max((journal["steps"] for journal in journals), key=len)
     tensors = [record for journal in journals for record in journal["tensors"]]
+    places = [journal.pop("chunks") for journal in journals]
+    closed = journals[0].pop("closed", False)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -56,9 +59,21 @@ def seal(
             manifest[name] = scrubber.data(strict_json(manifest[name]))
     manifest["tensors"] = tensors
     text = json.dumps(manifest, allow_nan=False, separators=(",", ":"))
-    chunks = {chunk_name(r["rank"], index) for r in tensors for index in r["chunks"]}
+    if closed and ranks == 1:  # the spool is the trace already, but for its manifest
+        with reporting_full_disk(out), zipfile.ZipFile(folder / "rank0" / CHUNKS, "a") as archive:
+            archive.writestr(MANIFEST, text, zipfile.ZIP_DEFLATED)
+        move(folder / "rank0" / CHUNKS, out)
+        return
     with replacing(out) as file, zipfile.ZipFile(file, "w") as archive:
+        for rank, chunks in enumerate(places):
+            if chunks:
+                _copy_chunks(folder / f"rank{rank}" / CHUNKS, chunks, archive)
         archive.writestr(MANIFEST, text, zipfile.ZIP_DEFLATED)
-        for name in sorted(chunks):
-            archive.writestr(name, (folder / name).read_bytes())
-            (folder / name).unlink()  # so that the disk never holds the trace twice
+
+
+def _copy_chunks(spool: Path, chunks: dict[str, list[int]], archive: zipfile.ZipFile) -> None:
+    with spool.open("rb") as source:
+        for name, (offset, size) in chunks.items():
+            source.seek(offset)
+            archive.writestr(name, source.read(size))
+    spool.unlink()

@@ -21,11 +21,13 @@ from safetensors.torch import load
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, replacing
 from workbench.trace import shards
+from workbench.trace.fingerprint import combine
 from workbench.trace.schema import (
     CHUNK_BYTES,
     ITEM_BYTES,
     PRIMARY,
     ROOT,
+    TOP,
     Module,
     Record,
     Rows,
@@ -123,18 +125,21 @@ class Trace:
 
     @property
     def logits(self) -> list[Record]:
-        return [r for r in self.sites.get(ROOT, []) if r.slot == PRIMARY and r.stream is not None]
+        """For each step, the record of the logits, or at the fingerprint level of the best."""
+        slot = TOP if self.manifest.detail.level == "fingerprint" else PRIMARY
+        return [r for r in self.sites.get(ROOT, []) if r.slot == slot and r.stream is not None]
 
     def rows(self, record: Record) -> Rows | None:
         """What each token row of a tensor is. An encoder's rows hold for its whole batch."""
         if record.stream is None:
             return None
         step = self.manifest.steps[record.step]
-        return next(
+        rows = step.streams.get(record.stream) or next(
             earlier.streams[record.stream]
             for earlier in self.manifest.steps[record.step :: -1]
             if earlier.batch == step.batch and record.stream in earlier.streams
         )
+        return rows.columns(*record.window) if record.window else rows
 
     def read(self, record: Record) -> torch.Tensor:
         """One rank's tensor, as recorded. It may share memory with a cache: don't write to it."""
@@ -160,14 +165,15 @@ class Trace:
             return self.read(record)
         holders = {r.shard.index: r for r in self.find(record.key, record.run)[::-1] if r.shard}
         holders[record.shard.index] = record
+        pieces = [self.read(holders[index]) for index in sorted(holders)]
         with self._reading():
-            return shards.join([self.read(holders[i]) for i in sorted(holders)], record.shard)
+            return shards.join(pieces, record.shard) if record.form == "values" else combine(pieces)
 
     def output(self, module: str, step: int = 0) -> torch.Tensor:
         """A copy of a module's first output in one step."""
         found = self.find((step, module, 0, "out", PRIMARY))
-        if not found:
-            raise UsageError(f"The trace has no output of {module!r} in step {step}. See .sites.")
+        if not found or found[0].form != "values":
+            raise UsageError(f"The trace has no values of {module!r} in step {step}. See .sites.")
         return self.whole(found[0]).clone()
 
     def _chunk(self, name: str) -> dict[str, torch.Tensor]:

@@ -13,6 +13,8 @@ VERSION = 1
 MANIFEST = "manifest.json"
 CHUNK_BYTES = 32 * 2**20
 ROOT = ""  # the root module's name; its first output holds the logits
+TOP = "top"  # the root's slot for the best logits, at the fingerprint level
+DEFAULT_LIMIT_GIB = 64
 PRIMARY = "0"  # the slot of a module's first tensor, in or out
 
 Phase = Literal["prefill", "decode"]
@@ -39,6 +41,12 @@ class Rows:
     token: tuple[int, ...]
     padding: tuple[bool, ...]
     phase: tuple[Phase, ...]
+
+    def columns(self, start: int, stop: int) -> Rows:
+        cells = [n for n in range(len(self.token)) if start <= n % self.shape[-1] < stop]
+        lists: Any = (self.prompt, self.position, self.token, self.padding, self.phase)
+        kept: Any = [tuple(values[n] for n in cells) for values in lists]
+        return Rows((*self.shape[:-1], stop - start), *kept)
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,15 @@ class Record:
     shard: Shard | None = None
     rank: int = 0
     run: int = 0
+    window: tuple[int, int] | None = None  # only these columns of the token grid were kept
+    form: Literal["values", "fingerprint", "top_logits"] = "values"
+    features: int | None = None  # where it is not values: this rank's width, and the dtype
+    source_dtype: str | None = None
+
+    @property
+    def ran_in(self) -> str:
+        """The dtype that the model's own tensor had."""
+        return self.source_dtype or self.dtype
 
     @property
     def key(self) -> tuple[int, str, int, str, str]:
@@ -106,6 +123,7 @@ class Module:
     leaf: bool = True
     device: str | None = None
     kernel: str | None = None
+    replayable: bool = True  # False: its own work depends on something that was not recorded
 
 
 @dataclass(frozen=True)
@@ -128,6 +146,9 @@ class Sequence:
     fed_ids: tuple[int, ...] = ()  # the continuation; all but the last token were fed
     free_ids: tuple[int, ...] = ()  # the continuation that this side chooses when left alone
     text: str | None = None  # `free_ids`, decoded
+    # Where `free_ids` come from a run without hooks: how far, at worst, the captured run's logit
+    # for one of them lies below its best.
+    surprise: float | None = None
 
 
 @dataclass(frozen=True)
@@ -172,12 +193,13 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Detail:
-    level: str = "full"  # or "logits": only the root's output was kept
+    level: str = "full"  # or "fingerprint", or "logits": only the root's output was kept
     new_tokens: int = 0
     followed: bool = False
     repeats: int = 1
     filters: dict[str, Any] = field(default_factory=dict)
     projection_seed: int | None = None
+    overrides: dict[str, str] = field(default_factory=dict)  # what capture had to change
     interventions: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 

@@ -1,7 +1,8 @@
 """One rank's recording, streamed to a folder so that it outlives a crash of its process.
 
-The folder holds chunks and a journal. A journal line is written only after the chunks that it
-refers to, so whatever the journal lists is whole. `archive.seal` turns spools into a trace.
+The folder holds a zip file of chunks and a journal. A journal line is written only after the chunks
+that it refers to, and says where they lie, so whatever it lists can be recovered even if the zip
+file was never closed. `archive.seal` turns spools into a trace.
 """
 
 from __future__ import annotations
@@ -10,20 +11,22 @@ import dataclasses
 import json
 import queue
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 
+from workbench.trace.chunks import ChunkFile, dtype_name
 from workbench.trace.schema import CHUNK_BYTES, Record, chunk_name
 
+__all__ = ["CHUNKS", "JOURNAL", "Spool", "dtype_name"]
+
 JOURNAL = "journal.jsonl"
+CHUNKS = "chunks.zip"
 _CHUNKS_IN_FLIGHT = 4  # bounds the memory that waits for the disk
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+_DIRECT_BYTES = 2**18  # a host tensor this large is written at once, which saves copying it
 
 
 def _plain(value: Any) -> Any:
@@ -34,34 +37,41 @@ class Spool:
     """Copies tensors to the host without waiting for the device, and writes in the background."""
 
     def __init__(self, folder: Path, rank: int = 0) -> None:
-        self.rank = rank
-        self._folder = folder
+        self.folder, self.rank = folder, rank
         (folder / f"rank{rank}").mkdir(parents=True, exist_ok=True)
         self._journal = (folder / f"rank{rank}" / JOURNAL).open("a", encoding="utf-8")
+        self._file: ChunkFile | None = None
+        self._written: dict[str, tuple[int, int]] = {}  # and not yet in the journal
         self._pieces: dict[str, torch.Tensor] = {}
         self._records: list[Record] = []
         self._busy_devices: set[torch.device] = set()
-        self._bytes = self._chunk = self._next_key = 0
+        self._bytes = self._open_chunk = self._chunks = self._keys = 0
         self._error: Exception | None = None
-        self._queue: queue.Queue[Any] = queue.Queue(_CHUNKS_IN_FLIGHT)
-        self._writer = threading.Thread(target=self._write_all, daemon=True)
+        self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(_CHUNKS_IN_FLIGHT)
+        self._writer = threading.Thread(target=self._work, daemon=True)
         self._writer.start()
 
     def store(self, tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
-        """Copy a tensor now, before a kernel can overwrite it. Returns its key and its chunks."""
-        key, chunks = self._next_key, []
-        self._next_key += 1
-        flat = tensor.detach().reshape(-1)
-        size = CHUNK_BYTES // tensor.element_size()
-        for start in range(0, max(flat.numel(), 1), size):
-            piece = flat if flat.numel() <= size else flat[start : start + size]
-            piece_bytes = piece.numel() * piece.element_size()
-            if self._bytes + piece_bytes > CHUNK_BYTES:
-                self.flush()
-            self._pieces[str(key)] = self._to_host(piece)
-            self._bytes += piece_bytes
-            chunks.append(self._chunk)
-        return key, tuple(chunks)
+        """Take a tensor now, before a kernel can overwrite it. Returns its key and its chunks."""
+        key, self._keys = self._keys, self._keys + 1
+        flat, size = tensor.detach().reshape(-1), CHUNK_BYTES // tensor.element_size()
+        pieces = [flat] if len(flat) <= size else flat.split(size)
+        return key, tuple(self._store_piece(str(key), piece) for piece in pieces)
+
+    def _store_piece(self, key: str, piece: torch.Tensor) -> int:
+        size = len(piece) * piece.element_size()
+        if piece.device.type == "cpu" and size >= _DIRECT_BYTES:
+            self.wait()
+            self._chunks += 1
+            self._write_chunk(self._chunks - 1, {key: piece.contiguous()}, [])
+            return self._chunks - 1
+        if self._bytes + size > CHUNK_BYTES:
+            self.flush()
+        if not self._pieces:
+            self._open_chunk, self._chunks = self._chunks, self._chunks + 1
+        self._pieces[key] = self._to_host(piece)
+        self._bytes += size
+        return self._open_chunk
 
     def _to_host(self, piece: torch.Tensor) -> torch.Tensor:
         if not piece.is_cuda:
@@ -75,18 +85,18 @@ class Spool:
 
     def note(self, **fields: Any) -> None:
         """Set manifest fields, or with `step=` append a step. On disk when this returns."""
-        self._queue.put((None, {}, [], fields))
+        self._queue.put(partial(self._write_line, fields))
         self.wait()
 
     def flush(self) -> None:
-        """Hand the open chunk to the writer."""
+        """Hand the open chunk, and the records so far, to the writer."""
         pieces, records, devices = self._pieces, self._records, self._busy_devices
         self._pieces, self._records, self._busy_devices, self._bytes = {}, [], set(), 0
-        name = chunk_name(self.rank, self._chunk) if pieces else None
-        self._chunk += bool(pieces)
         copied = [torch.cuda.current_stream(device).record_event() for device in devices]
-        if pieces or records:
-            self._queue.put((name, pieces, copied, {"tensors": records}))
+        if pieces:
+            self._queue.put(partial(self._write_chunk, self._open_chunk, pieces, copied))
+        if records:
+            self._queue.put(partial(self._write_line, {"tensors": records}))
 
     def wait(self) -> None:
         """Block until all that was flushed is on disk, and raise what the writer met."""
@@ -97,29 +107,35 @@ class Spool:
     def close(self) -> None:
         try:
             self.flush()
+            self.wait()
+            if self._file is not None:
+                self._file.close()
+                self.note(closed=True)
         finally:
             self._queue.put(None)
             self._writer.join()
             self._journal.close()
-        if self._error is not None:
-            raise self._error
 
-    def _write_all(self) -> None:
-        while (item := self._queue.get()) is not None:
+    def _work(self) -> None:
+        while (job := self._queue.get()) is not None:
             try:
                 if self._error is None:
-                    self._write(*item)
+                    job()
             except Exception as error:
                 self._error = error
             finally:
+                del job
                 self._queue.task_done()
 
-    def _write(
-        self, name: str | None, pieces: dict[str, torch.Tensor], copied: list[Any], entry: Any
-    ) -> None:
+    def _write_chunk(self, index: int, pieces: dict[str, torch.Tensor], copied: list[Any]) -> None:
         for event in copied:
             event.synchronize()
-        if name is not None:
-            (self._folder / name).write_bytes(save(pieces))
-        self._journal.write(json.dumps(entry, default=_plain) + "\n")
+        if self._file is None:
+            self._file = ChunkFile(self.folder / f"rank{self.rank}" / CHUNKS)
+        name = chunk_name(self.rank, index)
+        self._written[name] = self._file.append(name, pieces)
+
+    def _write_line(self, entry: dict[str, Any]) -> None:
+        written, self._written = self._written, {}
+        self._journal.write(json.dumps({**entry, "chunks": written}, default=_plain) + "\n")
         self._journal.flush()

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import msgspec
 
 from workbench.base.errors import UsageError
+from workbench.trace.fingerprint import PROJECTIONS
 from workbench.trace.schema import (
+    DEFAULT_LIMIT_GIB,
     FORMAT,
     ITEM_BYTES,
     MANIFEST,
@@ -26,7 +28,6 @@ MAX_CHUNK_BYTES = 128 * 2**20
 MAX_TENSOR_BYTES = 16 * 2**30
 MAX_RANKS = 1024
 LIMIT_VARIABLE = "WORKBENCH_MAX_TRACE_GIB"
-DEFAULT_LIMIT_GIB = 64
 # A real manifest deflates about 30 to 1, and real activations hardly at all.
 MAX_EXPANSION = 200
 
@@ -159,8 +160,13 @@ def _check_axes(record: Record, streams: dict[str, Rows]) -> None:
     fits &= len(set(record.axes)) == len(record.axes)
     if fits and record.stream is not None:
         tokens = math.prod(record.shape[axis] for axis in record.axes)
-        fits = record.stream in streams and tokens == len(streams[record.stream].token)
-    if fits and shard is not None:
+        rows = streams.get(record.stream)
+        rows = rows.columns(*record.window) if rows and record.window else rows
+        fits = rows is not None and tokens == len(rows.token)
+    if record.form != "values":
+        fits = fits and ndim == 2 and record.axes == (0,) and (record.features or 0) > 0
+        fits = fits and (record.form == "top_logits" or record.shape[1] == 3 + PROJECTIONS)
+    elif fits and shard is not None:
         fits = 0 <= shard.axis < ndim and 0 <= shard.index < shard.count
         fits = fits and sum(shard.segments) in (0, record.shape[shard.axis])
     _require(fits, f"the axes of {record.module!r} do not fit its shape")

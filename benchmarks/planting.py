@@ -1,0 +1,44 @@
+"""Run a real engine with planted faults, many to one load."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+from benchmarks.worker_faults import SWITCH
+from workbench.engines.task import Task
+from workbench.runner.sides import read_sides
+
+_ROOT = Path(__file__).parents[1]
+
+
+def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
+    """`config`, with a worker that plants whichever fault the file `switch` names."""
+    config = wb.Config.parse(config) if isinstance(config, str) else config
+    paths, args = [_ROOT, _ROOT / "benchmarks" / "inject"], dict(config.args)
+    if config.engine == "vllm":
+        paths, args = paths[:1], {**args, "worker_cls": "benchmarks.vllm_worker.Planted"}
+    env = {**config.env, "PYTHONPATH": os.pathsep.join(map(str, paths)), SWITCH: str(switch)}
+    return config.replace(env=env, args=args)
+
+
+def planted_traces(
+    config: str, model: Any, follow: wb.Trace, faults: Sequence[str]
+) -> dict[str, wb.Trace]:
+    """A trace for each fault, fed the tokens of `follow`. The name "" plants nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        switch, traces = Path(folder) / "fault", {}
+        (side,) = read_sides([with_fault(config, switch)], model)
+        with side.session("planted") as session:
+            for fault in faults:
+                switch.write_text(fault)
+                traces[fault] = session.run(Task.following(follow.manifest))
+    return traces
+
+
+def planted_trace(fault: str, config: str, model: Any, follow: wb.Trace) -> wb.Trace:
+    return planted_traces(config, model, follow, [fault])[fault]

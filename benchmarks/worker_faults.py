@@ -1,0 +1,188 @@
+"""Faults that are planted inside a worker: on real ranks, in gptqmodel and in vLLM.
+
+A file names the one that is switched on, so that one loaded engine serves for many. This module is
+imported in the engines' environments, where there is only torch.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.checkpoint.gptq import Packed, Scheme, read_zeros, unpack
+from workbench.checkpoint.rtn import quantise
+
+SWITCH = "PLANTED_FAULT_FILE"
+LAYER = 1
+_FAULTS: dict[str, Callable[[Any, ExitStack], None]] = {}
+
+
+def switched_on() -> str:
+    return Path(os.environ[SWITCH]).read_text()
+
+
+@contextmanager
+def planted(model: Any) -> Iterator[None]:
+    name = switched_on()
+    model.workbench_labels = [f"planted fault: {name}"] if name else []
+    with ExitStack() as undo:
+        if name:
+            with torch.no_grad():
+                _FAULTS[name](model, undo)
+        yield
+
+
+def _fault(apply: Callable[[Any, ExitStack], None]) -> None:
+    _FAULTS[apply.__name__.replace("_", " ")] = apply
+
+
+def _part(model: Any, *endings: str) -> Any:
+    modules = model.named_modules()
+    return next(m for name, m in modules if f".{LAYER}." in name and name.endswith(endings))
+
+
+def _rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+def _change_output(module: Any, undo: ExitStack, change: Callable[[Any], Any]) -> None:
+    def hook(module: Any, args: Any, y: Any) -> Any:
+        return (change(y[0]), *y[1:]) if isinstance(y, tuple) else change(y)
+
+    undo.callback(module.register_forward_hook(hook, prepend=True).remove)
+
+
+def _overwrite(tensor: Any, undo: ExitStack, value: Any) -> None:
+    undo.callback(tensor.data.copy_, tensor.detach().clone())
+    tensor.data.copy_(value)
+
+
+def _set(target: Any, name: str, undo: ExitStack, value: Any) -> None:
+    undo.callback(setattr, target, name, getattr(target, name))
+    setattr(target, name, value)
+
+
+@_fault
+def missing_all_reduce(model: Any, undo: ExitStack) -> None:
+    linear = _part(model, "o_proj", "attention.dense")
+    if hasattr(linear, "reduce_results"):  # vLLM's
+        return _set(linear, "forward", undo, lambda x: (x @ linear.weight.T, None))
+    bias = 0 if linear.bias is None else linear.bias.to_local()
+    _set(linear, "forward", undo, lambda x: x @ linear.weight.to_local().T + bias)
+
+
+@_fault
+def doubled_all_reduce(model: Any, undo: ExitStack) -> None:
+    def again(y: Any) -> Any:
+        torch.distributed.all_reduce(y)
+        return y
+
+    _change_output(_part(model, "down_proj", "dense_4h_to_h"), undo, again)
+
+
+@_fault
+def fused_projection_cut_in_the_wrong_place(model: Any, undo: ExitStack) -> None:
+    weight = _part(model, "query_key_value").weight
+    whole, own = weight.full_tensor(), weight.to_local()
+    if _rank() == 1:
+        _overwrite(own, undo, whole[len(own) - 8 : 2 * len(own) - 8])
+
+
+@_fault
+def one_shard_is_wrong(model: Any, undo: ExitStack) -> None:
+    if _rank() == 1:
+        _change_output(_part(model, "gate_up_proj", "gate_proj"), undo, lambda y: 1.5 * y)
+
+
+@_fault
+def scales_split_by_rank(model: Any, undo: ExitStack) -> None:
+    """Each rank takes its own run of an act-order weight's scales, and so cannot apply g_idx.
+    transformers cannot split a packed layer, so the outcome is written into a dense one.
+    """
+    weight, scheme = _part(model, "o_proj").weight, Scheme(4, 16, desc_act=True)
+    parts = quantise(weight.full_tensor(), scheme)
+    codes, zeros = unpack(parts["qweight"], 4), read_zeros(parts["qzeros"], scheme)
+    packed = Packed(codes, zeros, parts["scales"], parts["g_idx"].long(), scheme)
+    wrong = replace(packed, groups=packed.groups_in_order).weight()
+    _overwrite(weight.to_local(), undo, wrong.chunk(torch.distributed.get_world_size(), 1)[_rank()])
+
+
+@_fault
+def wrong_projection(model: Any, undo: ExitStack) -> None:
+    _change_output(_part(model, "down_proj"), undo, lambda y: y.roll(1, -1))
+
+
+@_fault
+def wrong_values_in_decode(model: Any, undo: ExitStack) -> None:
+    """Only the V part of the fused projection, and only when one token runs."""
+    linear = _part(model, "qkv_proj")
+    factor = torch.ones(sum(linear.output_partition_sizes))
+    factor[-linear.output_partition_sizes[-1] :] = 2
+    _change_output(linear, undo, lambda y: y * factor.to(y) if len(y) == 1 else y)
+
+
+@_fault
+def wrong_only_without_hooks(model: Any, undo: ExitStack) -> None:
+    """As a fault in a CUDA graph would be."""
+    if not model._forward_pre_hooks:
+        _change_output(_part(model, "down_proj"), undo, lambda y: -30 * y)
+
+
+def _packed(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "qweight")]
+
+
+def _rebuilt(module: Any, undo: ExitStack, **tensors: Any) -> None:
+    """gptqmodel's kernel keeps tables that it derives from its weights: drop them, both ways."""
+    undo.callback(module.clear_weight_cache)
+    for name, value in tensors.items():
+        _set(module, name, undo, value)
+    module.clear_weight_cache()
+
+
+@_fault
+def g_idx_ignored(model: Any, undo: ExitStack) -> None:
+    for module in _packed(model):
+        _rebuilt(module, undo, g_idx=module.g_idx.sort().values)
+
+
+@_fault
+def zero_points_off_by_one(model: Any, undo: ExitStack) -> None:
+    module = _part(model, "up_proj")
+    _rebuilt(module, undo, qzeros=module.qzeros - 0x11111111)
+
+
+@_fault
+def scales_from_the_next_group(model: Any, undo: ExitStack) -> None:
+    module = _part(model, "down_proj")
+    _rebuilt(module, undo, scales=module.scales.roll(-1, 0))
+
+
+def _ends_with(module: Any, undo: ExitStack, end: Callable[[], None]) -> None:
+    _change_output(module, undo, lambda y: end() if y.shape[-2] == 1 else y)
+
+
+@_fault
+def killed_in_decode(model: Any, undo: ExitStack) -> None:
+    _ends_with(_part(model, "down_proj"), undo, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+@_fault
+def segfault_in_decode(model: Any, undo: ExitStack) -> None:
+    _ends_with(_part(model, "down_proj"), undo, lambda: os.kill(os.getpid(), signal.SIGSEGV))
+
+
+@_fault
+def hangs_in_decode(model: Any, undo: ExitStack) -> None:
+    def hang() -> None:
+        Path(os.environ[SWITCH]).write_text(f"hanging {os.getpid()}")
+        signal.pause()
+
+    _ends_with(_part(model, "down_proj"), undo, hang)

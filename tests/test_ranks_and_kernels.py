@@ -1,0 +1,47 @@
+"""Real ranks, real gptqmodel and real vLLM, healthy and with planted faults."""
+
+import pytest
+
+import workbench as wb
+from benchmarks.engine_cases import RIGS, checkpoint, traces
+from tests.conftest import IDS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", RIGS)
+def test_a_healthy_pair_agrees(name):
+    a, planted = traces(RIGS[name])
+    result = wb.compare(a, planted[""])
+    assert result.verdict.status == "agree", result
+    assert [c.ran for c in result.checks if c.name.startswith("Pinned replay")] == [True, True]
+    ranks = wb.Config.parse(RIGS[name].b).tp
+    assert {record.rank for record in planted[""].manifest.tensors} == set(range(ranks))
+    if "vllm" not in name:
+        assert result.table.error.notna().all()
+
+
+@pytest.mark.parametrize(("name", "fault"), [(n, f) for n, rig in RIGS.items() for f in rig.faults])
+def test_a_planted_fault_is_named(name, fault):
+    a, planted = traces(RIGS[name])
+    wanted, result = RIGS[name].faults[fault], wb.compare(a, planted[fault])
+    verdict = result.verdict
+    assert (verdict.side, verdict.module, verdict.kind) == ("b", wanted.module, wanted.kind), result
+    assert (verdict.rank, verdict.phase) == (wanted.rank, wanted.phase)
+    assert (wanted.says or "") in verdict.summary
+    assert f"B: planted fault: {fault}" in verdict.labels
+
+
+def test_a_missing_reduction_has_no_other_culprit_and_shows_without_weights():
+    a, planted = traces(RIGS["ranks"])
+    assert len(wb.compare(a, planted["missing all reduce"]).findings) == 1
+    verdict = wb.compare(a, planted["missing all reduce"], replay=False).verdict
+    assert (verdict.kind, verdict.module) == ("sharding", "model.layers.1.self_attn.o_proj")
+
+
+def test_a_size_that_does_not_divide_is_explained_before_loading():
+    trace = wb.capture("tp=3", model=checkpoint("llama"), prompts=IDS)
+    outcome = trace.manifest.outcome
+    assert outcome.stage == "load"
+    assert "4 attention heads" in outcome.error
+    assert "tp=1" in outcome.error

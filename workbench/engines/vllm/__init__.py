@@ -1,0 +1,1 @@
+"""The vLLM engine. Only `internals` and `standins` know a version of vLLM."""

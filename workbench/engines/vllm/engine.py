@@ -1,0 +1,216 @@
+"""Drive vLLM: reproduce under the user's own settings first, then capture."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.base.errors import UsageError
+from workbench.checkpoint.skeleton import auto_class, keep_first_layers
+from workbench.config.settings import Config
+from workbench.engines import tokens
+from workbench.engines.environment import describe_environment
+from workbench.engines.sizing import fitted
+from workbench.engines.task import EngineError, Progress, Task
+from workbench.engines.torch_model import describe_model
+from workbench.engines.transformers_engine import require_device
+from workbench.engines.vllm import internals, standins, unhooked
+from workbench.engines.vllm.capture import Request
+from workbench.engines.vllm.failures import first_failure
+from workbench.engines.vllm.mapping import twins_of
+from workbench.trace.schema import Sequence
+from workbench.trace.spool import Spool
+
+
+class VllmEngine:
+    def __init__(self, config: Config, tokenizer: str | None) -> None:
+        from transformers import AutoConfig
+
+        if find_spec("vllm") is None:
+            raise RuntimeError("vLLM is not installed. Run `make engines`, or add python=PATH.")
+        given = config.engine_arguments()
+        if config.keep_fp32 or config.batch or not config.cache:
+            raise UsageError("vLLM takes no keep_fp32=, batch= or cache=. Leave them out.")
+        for kind in ("pipeline", "data"):
+            if given.get(f"{kind}_parallel_size", 1) != 1:
+                raise UsageError(f"Capture has no {kind} parallelism. Use tp= alone.")
+        self.config, self.name = config, os.path.expanduser(str(config.model))
+        self.loaded = False
+        self.where: tuple[str | None, int | None] = (None, None)
+        self._standins = internals.needs_standins(config)
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        for name, value in internals.environment(self._standins).items():
+            os.environ.setdefault(name, value)
+        if str(config.device).startswith("cuda:"):
+            os.environ.setdefault("CUDA_VISIBLE_DEVICES", str(config.device).partition(":")[2])
+        hub = {key: given.get(key) for key in ("revision", "trust_remote_code")}
+        hub["trust_remote_code"] = bool(hub["trust_remote_code"])
+        self._hf = AutoConfig.from_pretrained(self.name, **hub, **given.get("hf_overrides", {}))
+        keep_first_layers(self._hf, config.layers)
+        self._revision = hub["revision"]
+        self._tokenizer = tokens.load_tokenizer(
+            tokenizer or given.get("tokenizer") or self.name, **hub
+        )
+        self._llm: Any = None
+
+    def run(self, task: Task, spool: Spool, progress: Progress) -> None:
+        labels = [standins.LABEL] if self._standins else []
+        facts = describe_model(self.name, self._hf.to_dict(), self._tokenizer, self._revision)
+        sequences = tokens.prepare(task, self._tokenizer, facts.config)
+        task, reduced = fitted(task, self.config, facts.config, sequences, spool.folder)
+        labels += reduced
+        spool.note(model=facts, sequences=sequences, labels=labels, detail=task.detail())
+        if self._llm is None:
+            self._scratch = Path(tempfile.mkdtemp(dir=spool.folder.parent))
+        try:
+            self._run(task, spool, progress, sequences, labels)
+        except UsageError:
+            raise
+        except Exception as error:
+            failure = first_failure(self._scratch)
+            if failure is None:
+                raise
+            raise EngineError(failure) from error
+        finally:
+            # Last, since asking about GPUs would take memory from an engine that is still to load.
+            spool.note(environment=describe_environment())
+
+    def _run(
+        self,
+        task: Task,
+        spool: Spool,
+        progress: Progress,
+        sequences: list[Sequence],
+        labels: list[str],
+    ) -> None:
+        progress("loading", 0, 1)
+        require_device(None if self.config.device == "cpu" else self.config.device)
+        longest = max(len(ids) for s in sequences for ids in (s.own_ids, s.prompt_ids))
+        arguments = self._arguments(longest + task.new_tokens)
+        overrides = internals.capture_overrides(arguments)
+        prompts = [list(sequence.own_ids) for sequence in sequences]
+        free = self._apart(arguments, prompts, task.new_tokens) if overrides else None
+        if self._llm is None:
+            from vllm import LLM
+
+            self._llm = LLM(**arguments | overrides)
+        self._require_settings()
+        self.loaded = True
+        progress("reproducing", 0, 1)
+        free = free or unhooked.generate(self._llm, prompts, task.new_tokens)
+        for index, (sequence, ids) in enumerate(zip(sequences, free)):
+            sequences[index] = dataclasses.replace(
+                sequence,
+                fed_ids=sequence.fed_ids if task.follow else tuple(ids),
+                free_ids=tuple(ids),
+                text=tokens.decode(ids, self._tokenizer),
+            )
+        changed = {name: json.dumps(value) for name, value in overrides.items()}
+        if arguments.get("enable_prefix_caching") is not False:
+            changed["prefix cache"] = "emptied before each prompt"
+        if len(sequences) > 1:
+            changed["batching"] = "one prompt at a time"
+        ran = self._call(
+            "attach",
+            folder=str(spool.folder),
+            level=task.level,
+            filters=task.filters,
+            **self._twins(),
+        )
+        ran["labels"] += labels
+        detail = dataclasses.replace(task.detail(), overrides=changed)
+        spool.note(sequences=sequences, detail=detail, **ran)
+        self._capture(task, sequences, progress)
+        self._call("detach")
+        spool.note(sequences=sequences)
+
+    def _arguments(self, longest: int) -> dict[str, Any]:
+        arguments = internals.engine_arguments(self.config, self._standins, longest)
+        own_worker = arguments.pop("worker_cls", "auto")
+        if own_worker != "auto":
+            os.environ["VLLM_WORKBENCH_WORKER"] = own_worker
+        ours = {
+            "folder": str(self._scratch),
+            "standins": self._standins,
+            "layers": self.config.layers,
+        }
+        return arguments | {
+            "model": self.name,
+            "skip_tokenizer_init": True,  # it is handed token ids
+            "worker_cls": "workbench.engines.vllm.worker.Worker",
+            "additional_config": {**arguments.get("additional_config", {}), "workbench": ours},
+        }
+
+    def _apart(self, arguments: dict[str, Any], prompts: list[list[int]], new_tokens: int) -> Any:
+        answer = self._scratch / "unhooked.json"
+        request = json.dumps({"arguments": arguments, "prompts": prompts, "new_tokens": new_tokens})
+        command = [sys.executable, "-m", unhooked.__name__, str(answer)]
+        ended = subprocess.run(command, input=request, text=True, check=False)
+        if not answer.exists():
+            raise RuntimeError(
+                f"Under its own settings, vLLM ended with status {ended.returncode}."
+            )
+        return json.loads(answer.read_text())
+
+    def _require_settings(self) -> None:
+        """vLLM falls back to another kernel with only a warning."""
+        effective = self._call("settings")
+        for key in ("kernel", "attention"):
+            asked, ran = getattr(self.config, key), effective.get(key, "none")
+            if asked not in (None, "auto") and asked.replace("_", "") not in ran.lower().replace(
+                "_", ""
+            ):
+                raise RuntimeError(f"{key}={asked} was asked for, and here vLLM chose {ran}.")
+
+    def _twins(self) -> dict[str, Any]:
+        config = type(self._hf).from_dict({**self._hf.to_dict(), "quantization_config": None})
+        with torch.device("meta"):
+            skeleton = auto_class(config).from_config(config, trust_remote_code=False)
+        output = skeleton.get_output_embeddings()
+        return {
+            "twins": {name: dataclasses.asdict(twin) for name, twin in twins_of(skeleton).items()},
+            "prefix": skeleton.base_model_prefix,
+            "head": next(name for name, module in skeleton.named_modules() if module is output),
+        }
+
+    def _call(self, name: str, **arguments: Any) -> Any:
+        """Call every rank, and return the first one's answer."""
+        message = json.dumps([name, arguments])
+        replies = [
+            json.loads(r) for r in self._llm.collective_rpc("workbench_call", args=(message,))
+        ]
+        for reply in replies:
+            if "error" in reply:
+                raise RuntimeError(reply["error"])
+        return replies[0]["value"]
+
+    def _capture(self, task: Task, sequences: list[Sequence], progress: Progress) -> None:
+        for run in range(task.repeats):
+            step = 0
+            for index, s in enumerate(sequences):
+                progress("recording", run * len(sequences) + index, task.repeats * len(sequences))
+                request = Request(index, list(s.prompt_ids), list(s.fed_ids), step, run, True)
+                done = self._pass(request, task.new_tokens)
+                step = done["last_step"] + 1
+                if run:
+                    continue
+                # Would the captured engine have said what the user's own settings said?
+                if (s.own_ids, s.free_ids) != (s.prompt_ids, s.fed_ids):
+                    own = Request(index, list(s.own_ids), list(s.free_ids), 0, 0, False)
+                    done = self._pass(own, task.new_tokens)
+                sequences[index] = dataclasses.replace(s, surprise=max(done["gaps"], default=0.0))
+
+    def _pass(self, request: Request, new_tokens: int) -> Any:
+        self._llm.reset_prefix_cache()
+        self._call("start", **dataclasses.asdict(request))
+        unhooked.generate(self._llm, [request.prompt_ids], new_tokens)
+        return self._call("finish")

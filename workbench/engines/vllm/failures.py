@@ -1,0 +1,61 @@
+"""Carry a rank's own exception out of vLLM, which reports only that the engine failed to start."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.base.errors import root_cause
+from workbench.engines.task import from_exception
+from workbench.trace.schema import Outcome
+
+_TENSORS = (
+    "weight",
+    "bias",
+    "qweight",
+    "qzeros",
+    "scales",
+    "g_idx",
+    "weight_scale",
+    "weight_packed",
+)
+
+
+def _loading(error: BaseException) -> tuple[str | None, str]:
+    """The module, and words on the tensor being loaded, from the loader's own variables."""
+    module = tensor = None
+    shapes: dict[str, Any] = {}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        local = frame.f_locals
+        for key in ("name", "weight_name", "base_prefix"):
+            name = local.get(key)
+            if isinstance(name, str) and name.rpartition(".")[2] in _TENSORS:
+                tensor = name.rpartition(".")[2] if tensor and "." not in name else name
+        if isinstance(local.get("self"), torch.nn.Module):
+            module = getattr(local["self"], "prefix", None) or module
+        for key, words in (("loaded_weight", "in the checkpoint"), ("param", "in the engine")):
+            if isinstance(local.get(key), torch.Tensor):
+                shapes.setdefault(words, list(local[key].shape))
+    if tensor and module:
+        tensor = f"{module}.{tensor.rpartition('.')[2]}"
+    sizes = ", ".join(f"{shape} {words}" for words, shape in shapes.items())
+    return module, f" while loading {tensor or 'a tensor'} (shape {sizes})" if sizes else ""
+
+
+def save_failure(folder: Path, error: BaseException, rank: int | None, **facts: Any) -> None:
+    outcome = dataclasses.replace(from_exception(error, **facts), rank=rank)
+    if outcome.stage == "load":
+        module, words = _loading(root_cause(error))
+        outcome = dataclasses.replace(outcome, module=module, error=f"{outcome.error}{words}")
+    (folder / f"failure{rank or 0}.json").write_text(json.dumps(dataclasses.asdict(outcome)))
+
+
+def first_failure(folder: Path) -> Outcome | None:
+    """The earliest, since the other ranks then fail only for want of it."""
+    files = sorted(folder.glob("failure*.json"), key=lambda file: file.stat().st_mtime_ns)
+    return Outcome(**json.loads(files[0].read_text())) if files else None

@@ -1,0 +1,174 @@
+"""All that depends on vLLM's version: its argument names, and the attributes of its layers.
+
+Run on 0.33, and checked against the source of 0.35's GPU worker. The hooks go on the model and
+never on the model runner, which differs between devices and releases. They rely on three things:
+`Worker.get_model()`, a root that is called with `input_ids` and `positions`, and `compute_logits`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.errors import UsageError, suggest
+from workbench.config.settings import Config
+from workbench.recording.modules import block_of
+
+_CPU_KV_BYTES = 2**29
+
+
+def needs_standins(config: Config) -> bool:
+    """The makers' wheel is a CUDA build, and has none of the compiled operations for a CPU."""
+    on_cpu = config.device == "cpu" or torch.cuda.device_count() == 0
+    return on_cpu and "cpu" not in metadata.version("vllm")
+
+
+def environment(standins: bool) -> dict[str, str]:
+    """Defaults, to be set before vLLM is imported."""
+    common = {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    on_cpu = {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
+    return common | (on_cpu if standins else {})
+
+
+def engine_arguments(config: Config, standins: bool, longest: int) -> dict[str, Any]:
+    """The user's settings in vLLM's words. `longest` is the longest sequence to be run."""
+    from vllm import EngineArgs
+
+    known = {field.name for field in dataclasses.fields(EngineArgs)}
+    arguments: dict[str, Any] = {"dtype": config.dtype, "tensor_parallel_size": config.tp}
+    if standins:
+        arguments |= {
+            "enforce_eager": True,
+            "compilation_config": {"mode": 0, "custom_ops": ["none"]},
+            "max_model_len": longest + 1,
+            "kv_cache_memory_bytes": _CPU_KV_BYTES,
+            "distributed_executor_backend": "mp" if config.tp > 1 else "uni",
+        }
+    if config.kv_cache_dtype:
+        arguments["kv_cache_dtype"] = config.kv_cache_dtype
+    if config.attention:
+        arguments["attention_backend"] = config.attention.upper()
+    if config.kernel and "linear_backend" in known:
+        arguments["linear_backend"] = config.kernel
+    elif config.kernel:
+        arguments["quantization"] = {"exllama": "gptq"}.get(config.kernel, f"gptq_{config.kernel}")
+    for name, value in config.engine_arguments().items():
+        if name not in known and not config.pasted:
+            raise UsageError(f"vLLM has no argument {name!r}. {suggest(name, sorted(known))}")
+        if name in known:  # a paste may come from a release with other flags
+            arguments[name] = value
+    if config.layers:
+        overrides = {**arguments.get("hf_overrides", {}), "num_hidden_layers": config.layers}
+        arguments["hf_overrides"] = overrides
+    return arguments
+
+
+def capture_overrides(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What must change for hooks to fire, each once for each token."""
+    needed: dict[str, Any] = {"enforce_eager": True, "speculative_config": None}
+    compilation = arguments.get("compilation_config")
+    if compilation and not (isinstance(compilation, dict) and compilation.get("mode") == 0):
+        needed["compilation_config"] = {"mode": 0}
+    return {name: value for name, value in needed.items() if arguments.get(name) != value}
+
+
+def platform_worker() -> Any:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu():
+        from vllm.v1.worker.cpu_worker import CPUWorker
+
+        return CPUWorker
+    from vllm.v1.worker.gpu_worker import Worker
+
+    return Worker
+
+
+def skip_later_layers(layers: int) -> None:
+    """The loader would refuse the weights of the blocks that `layers=` leaves out."""
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    every = DefaultModelLoader.get_all_weights
+
+    def first(*args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        return (item for item in every(*args, **kwargs) if (block_of(item[0])[1] or 0) < layers)
+
+    DefaultModelLoader.get_all_weights = first
+
+
+def _is(module: nn.Module, *names: str) -> bool:
+    return any(
+        c.__name__ in names and c.__module__.startswith("vllm") for c in type(module).__mro__
+    )
+
+
+def is_linear(module: nn.Module) -> bool:
+    return _is(module, "LinearBase")
+
+
+def is_head(module: nn.Module) -> bool:
+    return _is(module, "ParallelLMHead")
+
+
+def adds_residual(module: nn.Module) -> bool:
+    """These norms take `(x, residual)`, normalise the sum, and return the sum too."""
+    return _is(module, "RMSNorm", "GemmaRMSNorm")
+
+
+def uses_transformers_code(model: nn.Module) -> bool:
+    """Such a model keeps transformers' `[1, tokens, ...]` shapes, under the prefix `model`."""
+    return ".models.transformers" in type(model).__module__
+
+
+def leaves_sum_unreduced(module: nn.Module) -> bool:
+    return getattr(module, "tp_size", 1) > 1 and not getattr(module, "reduce_results", True)
+
+
+def input_pieces(linear: Any) -> int:
+    """Into how many shards a linear's input is cut."""
+    return int(linear.input_size // getattr(linear, "input_size_per_partition", linear.input_size))
+
+
+def output_parts(linear: Any) -> list[tuple[int, int]]:
+    """The local width of each fused part of a linear's output, and its number of shards."""
+    ranks = getattr(linear, "tp_size", 1) if _is(linear, "ColumnParallelLinear") else 1
+    widths = getattr(linear, "output_partition_sizes", [linear.output_size])
+    if getattr(linear, "gather_output", False):
+        return [(width * ranks, 1) for width in widths]
+    copies = getattr(linear, "num_kv_head_replicas", 1)
+    return [(width, ranks // (copies if part else 1)) for part, width in enumerate(widths)]
+
+
+def kernel_of(module: nn.Module) -> str | None:
+    """What really runs in a quantised linear, or in the attention core that a module calls."""
+    method = getattr(module, "quant_method", None)
+    if is_linear(module) and method is not None and "Unquantized" not in type(method).__name__:
+        holder = getattr(module, "scheme", method)
+        return type(getattr(holder, "kernel", holder)).__name__
+    cores = [child for child in module.children() if hasattr(child, "attn_backend")]
+    return str(cores[0].attn_backend.get_name()).lower() if cores else None  # type: ignore[union-attr, operator]
+
+
+def attention_backends(model: nn.Module) -> list[str]:
+    cores = [module for module in model.modules() if hasattr(module, "attn_backend")]
+    return sorted({str(core.attn_backend.get_name()).lower() for core in cores})  # type: ignore[union-attr, operator]
+
+
+def head_is_plain(model: nn.Module) -> bool:
+    """Whether the logits are the head's own output, with no cap or scale on top."""
+    processor = getattr(model, "logits_processor", None)
+    return getattr(processor, "soft_cap", None) is None and getattr(processor, "scale", 1) == 1

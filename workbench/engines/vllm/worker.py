@@ -1,0 +1,117 @@
+"""The class that vLLM runs on each rank: its own worker, with our calls added.
+
+Calls are made by name and carry JSON, which every executor can deliver. None of them raises: an
+exception would put the ranks' later replies out of step.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from workbench.base.errors import one_line
+from workbench.engines.vllm import internals, standins
+from workbench.engines.vllm.capture import RankCapture, Request
+from workbench.engines.vllm.failures import save_failure
+from workbench.engines.vllm.mapping import Twin, describe_matches, match_modules
+from workbench.recording.sink import Sink
+from workbench.trace.spool import Spool, dtype_name
+
+# The user's own worker class, if there is one. Executors hand VLLM_ variables to other nodes.
+_OWN = os.environ.get("VLLM_WORKBENCH_WORKER")
+_Base: Any = pkgutil.resolve_name(_OWN) if _OWN else internals.platform_worker()
+
+
+class Worker(_Base):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        self._workbench = vllm_config.additional_config["workbench"]
+        self._capture: RankCapture | None = None
+        if self._workbench["standins"]:
+            standins.install()
+        if self._workbench["layers"]:
+            internals.skip_later_layers(self._workbench["layers"])
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def _failed(self, error: Exception, **facts: Any) -> None:
+        rank = self.rank if self.vllm_config.parallel_config.world_size > 1 else None
+        save_failure(Path(self._workbench["folder"]), error, rank, **facts)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().load_model(*args, **kwargs)
+        except Exception as error:
+            self._failed(error, loaded=False)
+            raise
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().execute_model(*args, **kwargs)
+        except Exception as error:
+            capture = self._capture
+            where = {"module": capture.running, "step": capture.step} if capture else {}
+            self._failed(error, loaded=True, **where)
+            self._detach()
+            raise
+
+    def workbench_call(self, message: str) -> str:
+        name, arguments = json.loads(message)
+        try:
+            return json.dumps({"value": getattr(self, f"_{name}")(**arguments)}, default=vars)
+        except Exception as error:
+            self._failed(error, loaded=True)
+            return json.dumps({"error": one_line(error)})
+
+    def _attach(
+        self, folder: str, level: str, filters: Any, twins: dict[str, Any], prefix: str, head: str
+    ) -> dict[str, Any]:
+        model, config = self.get_model(), self.vllm_config
+        known = {name: Twin(**twin) for name, twin in twins.items()}
+        matches = match_modules(model, known, prefix)
+        plain_head = head if internals.head_is_plain(model) else None
+        ranks, kv = config.parallel_config.tensor_parallel_size, config.cache_config.cache_dtype
+        sink = Sink(Spool(Path(folder), self.rank), level, filters)
+        self._capture = RankCapture(model, matches, plain_head, sink, ranks)
+        modules = describe_matches(model, matches, known, plain_head, kv.startswith("fp8"))
+        return {
+            "modules": sink.marked(modules),
+            "effective": self._settings(),
+            "labels": list(getattr(model, "workbench_labels", ())),
+        }
+
+    def _settings(self) -> dict[str, str]:
+        model, config = self.get_model(), self.vllm_config
+        kernels = {internals.kernel_of(m) for m in model.modules() if internals.is_linear(m)}
+        device, dtype = next(model.parameters()).device.type, dtype_name(config.model_config.dtype)
+        # Triton's float32 attention rounds to TF32 unless it is told not to.
+        tf32 = (device, dtype) == ("cuda", "float32") and os.environ.get(
+            "TRITON_F32_DEFAULT"
+        ) != "ieee"
+        effective = {
+            "engine": "vllm",
+            "dtype": dtype,
+            "attention": ", ".join(internals.attention_backends(model)),
+            "kernel": ", ".join(sorted(filter(None, kernels))),
+            "device": device,
+            "tp": str(config.parallel_config.tensor_parallel_size),
+            "kv_cache_dtype": config.cache_config.cache_dtype,
+            "tf32": "on" if tf32 else None,
+        }
+        return {key: value for key, value in effective.items() if value}
+
+    def _start(self, **request: Any) -> None:
+        assert self._capture is not None
+        self._capture.start(Request(**request))
+
+    def _finish(self) -> dict[str, Any]:
+        assert self._capture is not None
+        self._capture.spool.wait()
+        return {"last_step": self._capture.step, "gaps": self._capture.gaps}
+
+    def _detach(self) -> None:
+        capture, self._capture = self._capture, None
+        if capture is not None:
+            capture.remove()
+            capture.spool.close()
