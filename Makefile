@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The torch that the tests are pinned to. It goes into .venv only: the package asks for no version.
 TORCH ?= torch==2.13.0
 
-.PHONY: setup engines browser demo lab lint test test-fast accuracy clean
+.PHONY: setup engines browser demo lab lint test test-fast accuracy bench gpu-check notebooks clean
 
 setup: .venv/.ready
 
@@ -42,8 +42,21 @@ test: setup engines browser
 test-fast: setup
 	$(BIN)/python -m pytest -m "not slow"
 
-accuracy: setup
+accuracy: setup engines
 	$(BIN)/python -m benchmarks.accuracy
+
+bench: setup
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m pip install -q -e ".[peers]"
+	$(BIN)/python -m benchmarks.speed --peers --tokens 512 --rounds 3
+
+gpu-check: setup .engines/gptqmodel/.ready
+	$(BIN)/python -m benchmarks.gpu_check
+
+# Runs the notebooks, and saves them with their outputs.
+notebooks: setup engines
+	$(BIN)/jupyter execute --inplace --timeout 1800 notebooks/*.ipynb
 
 clean:
 	rm -rf .venv .engines out dist

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import workbench as wb
 from benchmarks.baselines import RULES, first_flagged
-from benchmarks.cases import NEW_TOKENS, Case, fault_cases, healthy_cases
+from benchmarks.cases import NEW_TOKENS, Built, Case, fault_cases, healthy_cases
 from benchmarks.engine_cases import engine_cases
 from benchmarks.models import prompts, variant
 from benchmarks.parts import Parts, change_output
@@ -25,6 +25,7 @@ from workbench.runner.progress import listener
 
 TARGET = 0.95
 WORKBENCH = "workbench"
+TWO_STEPS = "workbench, fingerprints first"
 _LADDER = (0.05, 0.03, 0.02, 0.01, 0.005, 0.003, 0.002, 0.001, 1e-4, 1e-5, 5e-6, 3e-6, 1e-6)
 
 
@@ -46,7 +47,19 @@ def all_cases(seed: int) -> list[Case]:
     return [*fault_cases(seed), *healthy_cases(seed), *engine_cases()]
 
 
-def score(case: Case) -> Score:
+def two_steps(built: Built) -> tuple[str, str | None]:
+    """Fingerprints first. Then, if they point somewhere, a full capture of only those layers."""
+    options = {"new_tokens": NEW_TOKENS, **built.options}
+    first = wb.compare(built.a, built.b, level="fingerprint", **options)
+    layers = first._case.evidence.closer_look
+    second = wb.compare(built.a, built.b, only_layers=layers, **options) if layers else first
+    # An alarm at either step counts against a healthy pair.
+    alarmed = [r for r in (second, first) if r.verdict.status in ("collapse", "diverge")]
+    verdict = (alarmed or [second])[0].verdict
+    return verdict.status, verdict.module
+
+
+def score(case: Case, with_two_steps: bool = True) -> Score:
     built = case.build()
     result = wb.compare(built.a, built.b, **{"new_tokens": NEW_TOKENS, **built.options})
     verdict, table = result.verdict, result.table.set_index("module")
@@ -61,6 +74,10 @@ def score(case: Case) -> Score:
         right |= {rule: named[rule] is not None and named[rule] == built.culprit for rule in RULES}
         by_replay = result.findings and result.findings[0].error and not result.findings[0].birth
         ratio = float(ratios[1].get(built.culprit, 0)) if by_replay else float("nan")
+    if with_two_steps and not isinstance(built.a, wb.Trace):
+        status, module = two_steps(built)
+        alarmed = status in ("collapse", "diverge")
+        right[TWO_STEPS] = alarmed and module == built.culprit if case.kind else not alarmed
     return Score(
         name=case.name,
         model=case.model,

@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from workbench.analysis.verdict import Verdict
     from workbench.api import assert_agree, audit, capture, compare, fp16_overflows, what_if
-    from workbench.bisection import bisect
-    from workbench.diagnosis.check import check
-    from workbench.widgets.workbench import Workbench
     from workbench.base.errors import UsageError
+    from workbench.bisection import bisect
     from workbench.config.prompts import read_prompts
     from workbench.config.settings import Config
+    from workbench.diagnosis.check import check
     from workbench.engines.interventions import keep_in_fp32
     from workbench.result import Result
+    from workbench.sweeps import sweep
     from workbench.trace.reader import Trace
+    from workbench.widgets.workbench import Workbench
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,7 +51,7 @@ _HOMES = {
     "UsageError": "base.errors",
     "Verdict": "analysis.verdict",
     "Workbench": "widgets.workbench",
-    "sweep": "sweep",
+    "sweep": "sweeps",
     "bisect": "bisection",
     "check": "diagnosis.check",
     "keep_in_fp32": "engines.interventions",

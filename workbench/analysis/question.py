@@ -135,7 +135,7 @@ def separating_run(table: list[Setting], causes: list[str]) -> str:
         return "Change one at a time to learn which matters."
     rest = listing(cause for cause in causes if cause != name)
     if "gpu" not in causes:
-        return f"`workbench bisect` separates them, starting with B at {name}={in_a[name]}."
+        return f"To separate them, run B with {name}={in_a[name]}, or let workbench bisect do it."
     return (
         f"To separate them, capture on B's machine with {name}={in_a[name]} and --follow: if the "
         f"fault stays, it lies with {rest}."

@@ -62,12 +62,18 @@ def keep_first_layers(config: Any, layers: int | None) -> None:
 def empty_model(config: Any, attention: str = "eager", model_class: Any = None) -> nn.Module:
     """A dense float32 model with real buffers and parameters on the meta device."""
     from accelerate import init_empty_weights
+    from transformers.initialization import no_init_weights
 
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     config._experts_implementation = "eager"  # the only one that takes every dtype and device
     options = {"attn_implementation": attention, "dtype": torch.float32}
-    with quiet_transformers(), torch.random.fork_rng([]), init_empty_weights(False):
+    with (
+        quiet_transformers(),
+        torch.random.fork_rng([]),
+        init_empty_weights(False),
+        no_init_weights(),
+    ):
         if model_class is None:
             model = auto_class(config).from_config(config, trust_remote_code=False, **options)
         else:

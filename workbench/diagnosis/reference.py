@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable
 from functools import cache
@@ -82,8 +83,8 @@ class Reference:
     ) -> None:
         self.sides, self.traces, self.device = sides, traces, device
         self.folders = {name: checkpoint_of(side, traces[name]) for name, side in sides.items()}
-        self._build = self._builder()
-        skeleton = self._build("eager")
+        self._pristine = cache(self._builder())
+        skeleton = self._pristine("eager")
         self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
         self._kept_wide = [
             *(getattr(skeleton, "_keep_in_fp32_modules", None) or ()),
@@ -176,9 +177,9 @@ class Reference:
         or with `as_loaded`.
         """
         try:
-            skeleton = self._build(attention)
+            skeleton = self._pristine(attention)
         except ValueError:
-            skeleton = self._build("eager")
+            skeleton = self._pristine("eager")
         recorded = self.traces[side].manifest.weights
 
         def stays_wide(name: str) -> bool:
@@ -186,7 +187,9 @@ class Reference:
             kept = name in recorded and recorded[name].dtype == "float32"
             return declared and (kept or (as_loaded and dtype == torch.float16))
 
-        return LazyModel(skeleton, self.weights[side], dtype, device or self.device, stays_wide)
+        return LazyModel(
+            _fresh(skeleton), self.weights[side], dtype, device or self.device, stays_wide
+        )
 
     def require_readable(self) -> None:
         for side, trace in self.traces.items():
@@ -216,3 +219,8 @@ def _as_recorded(config: Any, trace: Trace) -> Any:
         if "implementation" not in key and "dtype" not in key and "version" not in key
     }
     return type(config).from_dict({**stored, **changes}) if changes else config
+
+
+def _fresh(skeleton: nn.Module) -> nn.Module:
+    """A copy to fill in. Empty parameters are replaced, never written to, so can be shared."""
+    return copy.deepcopy(skeleton, {id(weight): weight for weight in skeleton.parameters()})

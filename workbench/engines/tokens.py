@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from collections.abc import Sequence as Ids
+from functools import lru_cache
 from typing import Any
 
 from workbench.base.errors import UsageError, one_line
@@ -29,10 +30,18 @@ def load_tokenizer(name: str | None, **options: Any) -> Any:
 
 
 def tokenizer_digest(tokenizer: Any) -> str | None:
-    if not hasattr(tokenizer, "get_vocab"):
+    if not (hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "__len__")):
         return None
-    facts = [sorted(tokenizer.get_vocab().items()), getattr(tokenizer, "chat_template", None)]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    template = json.dumps(getattr(tokenizer, "chat_template", None))
+    return hashlib.sha256(
+        _vocabulary_digest(tokenizer, len(tokenizer)) + template.encode()
+    ).hexdigest()[:16]
+
+
+@lru_cache(maxsize=2)
+def _vocabulary_digest(tokenizer: Any, size: int) -> bytes:
+    """Kept, since it is slow beside a small model. `size` notices added tokens."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).digest()
 
 
 def _encode(prompt: Any, tokenizer: Any, index: int) -> list[int]:

@@ -103,11 +103,9 @@ class TorchModel:
         facts = self.describe()
         kv_dtype = kv_storage_dtype(self.config.kv_cache_dtype)
         sequences = tokens.prepare(task, self.tokenizer, facts.config)
-        running = (
-            self.config.replace(dtype=dtype_name(main_dtype(self.model)))
-            if self.loaded and main_dtype(self.model).itemsize in (2, 4)
-            else self.config
-        )
+        running = self.config
+        if self.loaded and (dtype := main_dtype(self.model)).itemsize in (2, 4):
+            running = running.replace(dtype=dtype_name(dtype))
         task, labels = fitted(task, running, facts.config, sequences, spool.folder)
         spool.note(model=facts, sequences=sequences, detail=task.detail())
         self.sink = Sink(spool, task.level, task.filters)

@@ -10,7 +10,7 @@ import ipywidgets
 from workbench.base.errors import UsageError
 from workbench.config.pairs import split_pairs
 from workbench.config.settings import Config
-from workbench.sweep import Sweep, sweep
+from workbench.sweeps import Sweep, sweep
 from workbench.widgets.controls import button, column, field, pane, row
 from workbench.widgets.jobs import Jobs
 from workbench.widgets.markup import note

@@ -9,7 +9,7 @@ from typing import Any
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
 from workbench.result import Result
-from workbench.sweep import Sweep
+from workbench.sweeps import Sweep
 from workbench.widgets.markup import html
 
 

@@ -61,6 +61,7 @@ class VllmEngine:
             tokenizer or given.get("tokenizer") or self.name, **hub
         )
         self._llm: Any = None
+        self._twins = self._describe_twin()  # now, before vLLM patches transformers' classes
 
     def run(self, task: Task, spool: Spool, progress: Progress) -> None:
         labels = [standins.LABEL] if self._standins else []
@@ -124,7 +125,7 @@ class VllmEngine:
             folder=str(spool.folder),
             level=task.level,
             filters=task.filters,
-            **self._twins(),
+            **self._twins,
         )
         ran["labels"] += labels
         detail = dataclasses.replace(task.detail(), overrides=changed)
@@ -171,7 +172,7 @@ class VllmEngine:
             ):
                 raise RuntimeError(f"{key}={asked} was asked for, and here vLLM chose {ran}.")
 
-    def _twins(self) -> dict[str, Any]:
+    def _describe_twin(self) -> dict[str, Any]:
         config = type(self._hf).from_dict({**self._hf.to_dict(), "quantization_config": None})
         with torch.device("meta"):
             skeleton = auto_class(config).from_config(config, trust_remote_code=False)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
-import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -164,12 +162,3 @@ def _resized(task: Task, lengths: Any, sides: list[Side]) -> list[tuple[int, lis
     ids = [sequence.own_ids for sequence in prepare(task, tokenizer, {})]
     sizes = [whole_number("a length", length, 1) for length in lengths]
     return [(n, [list(itertools.islice(itertools.cycle(one), n)) for one in ids]) for n in sizes]
-
-
-class _CallableModule(types.ModuleType):
-    """Importing this file binds `workbench.sweep` to it, in place of the function of that name."""
-
-    __call__ = staticmethod(sweep)
-
-
-sys.modules[__name__].__class__ = _CallableModule
