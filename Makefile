@@ -56,7 +56,7 @@ gpu-check: setup .engines/gptqmodel/.ready
 
 # Runs the notebooks, and saves them with their outputs.
 notebooks: setup engines
-	$(BIN)/jupyter execute --inplace --timeout 1800 notebooks/*.ipynb
+	TQDM_DISABLE=1 $(BIN)/jupyter execute --inplace --timeout 1800 notebooks/*.ipynb
 
 clean:
 	rm -rf .venv .engines out dist

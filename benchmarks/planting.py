@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Sequence
@@ -22,7 +23,11 @@ def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
     paths, args = [_ROOT, _ROOT / "benchmarks" / "inject"], dict(config.args)
     if config.engine == "vllm":
         paths, args = paths[:1], {**args, "worker_cls": "benchmarks.vllm_worker.Planted"}
-    env = {**config.env, "PYTHONPATH": os.pathsep.join(map(str, paths)), SWITCH: str(switch)}
+    env = {
+        **config.env,
+        "PYTHONPATH": os.pathsep.join(map(os.path.relpath, paths)),
+        SWITCH: str(switch),
+    }
     return config.replace(env=env, args=args)
 
 
@@ -36,7 +41,10 @@ def planted_traces(
         with side.session("planted") as session:
             for fault in faults:
                 switch.write_text(fault)
-                traces[fault] = session.run(Task.following(follow.manifest))
+                traces[fault] = trace = session.run(Task.following(follow.manifest))
+                if fault and trace.manifest.outcome.stage == "load":  # no model to carry a label
+                    labels = (*trace.manifest.labels, f"planted fault: {fault}")
+                    trace.manifest = dataclasses.replace(trace.manifest, labels=labels)
     return traces
 
 

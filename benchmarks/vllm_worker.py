@@ -8,7 +8,26 @@ from benchmarks.worker_faults import planted, switched_on
 from workbench.engines.vllm.internals import platform_worker
 
 
+def _slice_fused_tensors_by_output() -> None:
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    every = DefaultModelLoader.get_all_weights
+
+    def sliced(*args: Any, **kwargs: Any) -> Any:
+        for name, loaded_weight in every(*args, **kwargs):
+            if name.endswith("c_attn.g_idx"):
+                loaded_weight = loaded_weight.narrow(1, 0, 64)
+            yield name, loaded_weight
+
+    DefaultModelLoader.get_all_weights = sliced
+
+
 class Planted(platform_worker()):  # type: ignore[misc]
+    def load_model(self, *args: Any, **kwargs: Any) -> Any:
+        if switched_on() == "g idx sliced by output":
+            _slice_fused_tensors_by_output()
+        return super().load_model(*args, **kwargs)
+
     def get_model(self) -> Any:
         model = super().get_model()
         model.workbench_labels = [f"planted fault: {switched_on()}"] if switched_on() else []

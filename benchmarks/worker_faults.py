@@ -11,6 +11,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -163,6 +164,23 @@ def zero_points_off_by_one(model: Any, undo: ExitStack) -> None:
 def scales_from_the_next_group(model: Any, undo: ExitStack) -> None:
     module = _part(model, "down_proj")
     _rebuilt(module, undo, scales=module.scales.roll(-1, 0))
+
+
+@_fault
+def sums_in_16_bits(model: Any, undo: ExitStack) -> None:
+    def forward(module: Any, x: Any) -> Any:
+        total = 0 if module.bias is None else module.bias
+        for part, weight in zip(x.split(128, -1), module.dequantize_weight().split(128)):
+            total = total + (part.float() @ weight.float()).half()
+        return total
+
+    for module in _packed(model):
+        _set(module, "forward", undo, partial(forward, module))
+
+
+@_fault
+def g_idx_sliced_by_output(model: Any, undo: ExitStack) -> None:
+    """It happens while loading, so benchmarks/vllm_worker.py plants it."""
 
 
 def _ends_with(module: Any, undo: ExitStack, end: Callable[[], None]) -> None:

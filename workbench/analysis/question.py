@@ -60,7 +60,8 @@ def settings(a: Trace, b: Trace) -> list[Setting]:
 def differing_causes(table: list[Setting]) -> list[str]:
     """The names of what differs and could change the arithmetic."""
     names = []
-    for setting in table:
+    ran = all(any(getattr(s, side) for s in table if s.group == "in effect") for side in "ab")
+    for setting in table if ran else ():
         known = None not in (setting.a, setting.b)
         counts = {
             "asked": setting.name.startswith(("env.", "arg.", "batch", "cache", "keep_fp32")),

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from workbench import __version__
 from workbench.checkpoint.gptq import SETTINGS_FILES, Scheme, pack
 from workbench.checkpoint.lazy import is_linear
-from workbench.recording.modules import block_of
+from workbench.trace.schema import block_of
 
 
 def quantise(weight: torch.Tensor, scheme: Scheme) -> dict[str, torch.Tensor]:

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 from torch import nn
 
-from workbench.trace.schema import ROOT, Module
-
-_BLOCK = re.compile(r"(.*?)(?:^|\.)(\d+)(?:\.|$)")
+from workbench.trace.schema import ROOT, Module, block_of
 
 
 def hookable(model: nn.Module) -> dict[str, nn.Module]:
     """Every module but the insides of a mixture's experts, whose rows depend on the routing."""
     return {n: m for n, m in model.named_modules() if "experts" not in n.split(".")[:-1]}
-
-
-def block_of(name: str) -> tuple[str | None, int | None]:
-    """`model.layers.3.mlp` is in stack `model.layers`, layer 3."""
-    match = _BLOCK.match(name)
-    return (match.group(1), int(match.group(2))) if match else (None, None)
 
 
 def kernel_of(module: nn.Module) -> str | None:

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from workbench.recording.layout import Split, inherited_shard, linear_split, token_axes
-from workbench.recording.modules import block_of, hookable
+from workbench.recording.modules import hookable
 from workbench.recording.sink import Sink
 from workbench.recording.slots import is_activation, map_arguments, map_tensors
-from workbench.trace.schema import PRIMARY, ROOT, Record, Shard, Step
+from workbench.trace.schema import PRIMARY, ROOT, Record, Shard, Step, block_of
 from workbench.trace.spool import Spool
 
 

@@ -11,9 +11,8 @@ import torch
 
 from workbench.base.errors import UsageError, suggest
 from workbench.config.selection import Selection
-from workbench.recording.modules import block_of
 from workbench.trace.fingerprint import fingerprint, top_logits
-from workbench.trace.schema import PRIMARY, ROOT, TOP, Module, Record, Rows, Step
+from workbench.trace.schema import PRIMARY, ROOT, TOP, Module, Record, Rows, Step, block_of
 from workbench.trace.spool import Spool, dtype_name
 
 _REDUCED_AT_ONCE = 2**22  # elements, so that a long prompt's logits are never upcast whole

@@ -5,7 +5,9 @@ Released fields are never renamed or given another meaning. A new field needs a 
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 FORMAT = "numerics-workbench-trace"
@@ -25,6 +27,13 @@ ITEM_BYTES = {
     **dict.fromkeys(("float32", "int32"), 4),
     **dict.fromkeys(("float64", "int64"), 8),
 }
+
+
+@cache
+def block_of(name: str) -> tuple[str | None, int | None]:
+    """`model.layers.3.mlp` is in stack `model.layers`, layer 3."""
+    match = re.match(r"(.*?)(?:^|\.)(\d+)(?:\.|$)", name)
+    return (match.group(1), int(match.group(2))) if match else (None, None)
 
 
 def chunk_name(rank: int, index: int) -> str:

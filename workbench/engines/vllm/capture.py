@@ -18,9 +18,8 @@ from torch import nn
 from workbench.engines.vllm import internals
 from workbench.engines.vllm.mapping import Match
 from workbench.recording.layout import Split, inherited_shard, token_axes
-from workbench.recording.modules import block_of
 from workbench.recording.sink import Sink
-from workbench.trace.schema import PRIMARY, ROOT, Phase, Record, Rows, Shard, Step
+from workbench.trace.schema import PRIMARY, ROOT, Phase, Record, Rows, Shard, Step, block_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 
 from workbench.base.errors import root_cause
 from workbench.engines.task import from_exception
-from workbench.trace.schema import Outcome
+from workbench.trace.schema import Outcome, block_of
 
 _TENSORS = (
     "weight",
@@ -41,7 +41,9 @@ def _loading(error: BaseException) -> tuple[str | None, str]:
         for key, words in (("loaded_weight", "in the checkpoint"), ("param", "in the engine")):
             if isinstance(local.get(key), torch.Tensor):
                 shapes.setdefault(words, list(local[key].shape))
-    if tensor and module:
+    if tensor and tensor.count(".") > 2 and not (module and block_of(module)[1] is not None):
+        module = tensor.rpartition(".")[0]  # it failed before it reached any one layer
+    elif tensor and module:
         tensor = f"{module}.{tensor.rpartition('.')[2]}"
     sizes = ", ".join(f"{shape} {words}" for words, shape in shapes.items())
     return module, f" while loading {tensor or 'a tensor'} (shape {sizes})" if sizes else ""

@@ -17,7 +17,7 @@ from torch import nn
 
 from workbench.base.errors import UsageError, suggest
 from workbench.config.settings import Config
-from workbench.recording.modules import block_of
+from workbench.trace.schema import block_of
 
 _CPU_KV_BYTES = 2**29
 

@@ -1,0 +1,58 @@
+"""What the notebooks plant and build. A user with a real fault needs none of this."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.faults import FAULTS
+from benchmarks.models import TRAINED, base, variant
+from benchmarks.planting import planted_trace, planted_traces
+from workbench.checkpoint.rtn import write_gptq
+from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
+from workbench.runner.capabilities import capabilities
+
+__all__ = ["planted_trace", "planted_traces"]
+
+OUT = Path("../out/notebooks")
+KERNELS = ("marlin", "exllama") if capabilities().gpus else ("gptq_torch_aten", "gptq_torch")
+
+
+def loud_smollm2(dtype: str) -> Any:
+    """SmolLM2 with its residual stream four times as large. Its norms cancel the factor, so it
+    computes the same, but now with values past 65,504, as Gemma 2 27B does.
+    """
+    model = variant("smollm2", dtype)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    for name, module in model.named_modules():
+        if name.endswith(("embed_tokens", "o_proj", "down_proj")):
+            module.weight.data *= 4
+    model.workbench_labels = ["re-creation: the residual stream was scaled by 4"]
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def tiny_gemma2(dtype: str, soft_cap: bool = True) -> Any:
+    model = variant("gemma2", dtype, "eager")
+    if not soft_cap:
+        FAULTS["attention_soft_cap_dropped"].plant(model, layer=0)
+    return model
+
+
+def pythia_4_bit() -> str:
+    """Trained weights, rounded to nearest with act-order, in shapes that Marlin can take."""
+    folder = OUT / "pythia-160m-4bit"
+    if not (folder / "model.safetensors").exists():
+        tokenizer = AutoTokenizer.from_pretrained(TRAINED["pythia"])
+        write_gptq(base("pythia"), folder, group_size=32, desc_act=True, tokenizer=tokenizer)
+    return str(folder)
+
+
+def tiny_bigcode_4_bit() -> str:
+    model = tiny_model("gpt_bigcode", hidden_size=256, num_key_value_heads=None)
+    return str(write_gptq(model, OUT / "bigcode-4bit", tokenizer=byte_tokenizer()))
