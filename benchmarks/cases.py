@@ -61,6 +61,7 @@ def _planted(fault: Fault, model: str, dtype: str, seed: int) -> Built:
     return Built(a, b, options, culprit)
 
 
+_UNEVEN = {"flan-t5": {"d_kv": 8}}  # its attention is narrower than the model
 _FAMILIES = {"smollm2": "llama", "pythia": "gpt_neox", "gpt2": "gpt2", "flan-t5": "t5"}
 
 
@@ -70,7 +71,9 @@ def _applies(fault: Fault, model: str) -> bool:
 
     if fault.name == "running_sum_in_16_bits":
         return model in ("smollm2", "gpt2")
-    twin = variant(model) if model in TINY else tiny_model(_FAMILIES[model])
+    twin = (
+        variant(model) if model in TINY else tiny_model(_FAMILIES[model], **_UNEVEN.get(model, {}))
+    )
     try:
         fault.plant(twin, 0)
     except NotApplicableError:

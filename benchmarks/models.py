@@ -51,6 +51,9 @@ def variant(name: str, dtype: str = "float32", attention: str | None = None) -> 
     for key, weight in model.named_parameters():
         if not any(f".{part}." in key for part in wide):
             weight.data = weight.data.to(getattr(torch, dtype))
+    for module in model.modules():
+        if type(module).__name__ == "Conv1D":  # the same values, where 16-bit CPU matmul is fast
+            module.weight.data = module.weight.data.T.contiguous().T
     if attention:
         for module in model.modules():  # an encoder and a decoder each have a config of their own
             if hasattr(module, "config"):

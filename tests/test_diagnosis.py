@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 import random
 
@@ -94,11 +95,29 @@ def test_the_checkpoint_settles_which_live_side_has_wrong_weights(checkpoint):
     assert (verdict.side, verdict.kind, verdict.layer) == ("b", "weights", 0)
 
 
-def test_a_coarser_a_is_no_fault_of_b():
-    assert (
-        wb.compare(variant("llama", "bfloat16"), base("llama"), prompts=IDS).verdict.status
-        == "agree"
-    )
+@pytest.mark.parametrize("saved", ["neither", "a", "b"])
+@pytest.mark.parametrize(
+    "dtypes", list(itertools.permutations(["float32", "float16", "bfloat16"], 2))
+)
+def test_casts_of_one_model_agree_whichever_side_has_the_weights(dtypes, saved):
+    sides = {name: variant("llama", dtype) for name, dtype in zip("ab", dtypes)}
+    if saved in sides:
+        sides[saved] = wb.capture(sides[saved], prompts=IDS, new_tokens=2)
+    result = wb.compare(**sides, prompts=IDS, new_tokens=2)
+    assert result.verdict.status == "agree", result
+    assert result.table.added_b.notna().all()
+
+
+def test_a_module_that_both_sides_replaced_is_not_judged_on_missing_weights():
+    model = variant("llama")
+    model.model.layers[0].mlp = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    assert wb.compare(model, copy.deepcopy(model), prompts=IDS).verdict.status == "agree"
+
+
+def test_the_modes_of_the_caller_do_not_reach_the_reference():
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        result, culprit = planted("doubled_output")
+    assert [finding.module for finding in result.findings] == [culprit]
 
 
 def test_overflow_is_named_inside_predicted_and_cured():

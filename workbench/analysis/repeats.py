@@ -7,8 +7,10 @@ import torch
 from workbench.analysis import tolerances as t
 from workbench.analysis.align import as_rows
 from workbench.analysis.divergence import relative_error
+from workbench.analysis.evidence import Check, Evidence
 from workbench.analysis.findings import Finding, SideName, at_row
-from workbench.base.text import percent
+from workbench.analysis.observation import Observation
+from workbench.base.text import module_name, percent
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Record
 
@@ -46,3 +48,29 @@ def is_past_rounding(trace: Trace, noise: Finding) -> bool:
     u = t.roundoff(trace)
     floor = t.FLOOR_FP32 if t.is_fine(u) else t.FLOOR_PARENT
     return (noise.error or 0.0) > t.MARGIN * floor * u
+
+
+def with_noise_set_apart(
+    seen: Observation, evidence: Evidence, found: list[Finding]
+) -> list[Finding]:
+    """The findings, with any that a side's own noise explains turned into `nondeterminism`."""
+    runs = {side: trace.manifest.detail.repeats for side, trace in seen.traces.items()}
+    if max(runs.values()) == 1:
+        evidence.checks.append(Check("Repeatability", False, "each side ran once"))
+    for side in (side for side, number in runs.items() if number > 1):
+        trace = seen.traces[side]
+        noise = first_unrepeatable(trace, side)
+        detail = f"{runs[side]} runs are identical"
+        if noise is not None:
+            evidence.unrepeatable.append(noise)
+            detail = f"{module_name(noise.module or '')} {noise.what}"
+            here = [f for f in found if (f.side, f.module) == (side, noise.module)]
+            large = any((noise.error or 0) > (f.error or 0) / t.MARGIN for f in here)
+            if large or is_past_rounding(trace, noise):
+                noise = noise.replace(birth=any(f.birth for f in here))
+                why = "That is noise within one side, not a difference between the two"
+                found = [f for f in found if f not in here] + [noise.replace(why=why)]
+            else:
+                evidence.notes.append(f"In {side.upper()}, {detail}, within rounding.")
+        evidence.checks.append(Check(f"Repeatability of {side.upper()}", True, detail))
+    return found

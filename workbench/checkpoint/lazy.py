@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +35,14 @@ class OnDemand(dict[str, Any]):
         if value.numel() * value.element_size() <= _KEPT_BYTES:
             self._kept[name] = value
         return value
+
+
+@contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """Undo the caller's autocast and inference mode, which must not reach a reference."""
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+        yield
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from workbench.analysis.divergence import relative_error
-from workbench.checkpoint.lazy import LazyModel
+from workbench.checkpoint.lazy import LazyModel, plain_arithmetic
 from workbench.diagnosis.replay import Replay
 from workbench.engines.generation import Batch, Generator
 from workbench.recording.modules import hookable
@@ -32,7 +32,8 @@ def _outputs(lazy: LazyModel, names: list[str], ids: tuple[int, ...]) -> dict[st
     modules = hookable(lazy.model)
     handles = [modules[n].register_forward_hook(partial(hook, n)) for n in names if n in modules]
     try:
-        Generator(lazy.model).uncached(Batch(0, [0], [ids]), 1, [[0]])
+        with plain_arithmetic(lazy.device):
+            Generator(lazy.model).uncached(Batch(0, [0], [ids]), 1, [[0]])
     finally:
         for handle in handles:
             handle.remove()

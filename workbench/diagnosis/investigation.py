@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,22 +9,19 @@ import torch
 
 from workbench.analysis import jumps, repeats
 from workbench.analysis import tolerances as t
+from workbench.analysis.coverage import advise_closer_look, note_coverage
 from workbench.analysis.evidence import Added, Check, Evidence
 from workbench.analysis.findings import Finding, SideName, ranked
 from workbench.analysis.observation import Observation
 from workbench.analysis.question import (
     different_inputs,
-    differing_causes,
     is_lossy_by_choice,
-    separating_run,
-    unreproduced,
 )
 from workbench.analysis.replicas import replica_splits
 from workbench.analysis.weights import differing_weights, unsound_weights
 from workbench.base.errors import UsageError, one_line
 from workbench.base.privacy import Scrubber
-from workbench.base.text import count, listing, module_name
-from workbench.config.pairs import join_pairs
+from workbench.base.text import count
 from workbench.diagnosis import inside
 from workbench.diagnosis.band import healthy_band
 from workbench.diagnosis.causes import replay_findings
@@ -36,9 +32,18 @@ from workbench.diagnosis.replay import Replay
 from workbench.diagnosis.rounding import lost_precision
 from workbench.diagnosis.weights import wrong_weights
 from workbench.runner.sides import Side
+from workbench.trace.reader import Trace
 
 _LEAST_JUDGED = 0.9  # of a side's sites, for its replay to clear it
 _WIDEST_ROUNDING = 64  # in u of the narrower dtype: a larger error is not down to that dtype
+
+
+def _unreplayable(trace: Trace) -> str | None:
+    if trace.manifest.detail.level != "full" or "tokens" in trace.manifest.detail.filters:
+        return "it needs every token's values"
+    if any(len(step.streams["decoder"].shape) != 2 for step in trace.manifest.steps):
+        return "its engine runs sequences as one flat list of tokens"
+    return None
 
 
 class Investigation:
@@ -59,7 +64,7 @@ class Investigation:
     def run(self, brief: bool = False) -> Evidence:
         """A `brief` one finds the same faults, and leaves out what only explains or draws them."""
         seen, evidence = self.seen, self.evidence
-        self._same_question()
+        note_coverage(seen, evidence)
         if seen.a.failed or seen.b.failed:
             evidence.checks.append(Check("Pinned replay", False, "a side failed"))
             return evidence
@@ -75,12 +80,12 @@ class Investigation:
                 found += differing_weights(seen.a, seen.b)
                 found += [] if found else jumps.certain_jump(seen)
             evidence.suspect = jumps.first_suspect(seen)
-        evidence.findings = ranked(self._with_repeats(found))
+        evidence.findings = ranked(repeats.with_noise_set_apart(seen, evidence, found))
         if evidence.replayed and seen.harmful and not evidence.findings:
             evidence.findings = self._harm_without_a_fault()
         elif not brief:
             self._look_inside()
-        self._advise_closer_look()
+        advise_closer_look(seen, evidence)
         if evidence.findings:
             evidence.checks.append(Check("Intervention", False, "no cure has been sought"))
         if not brief and seen.coarser in self.replays:
@@ -110,65 +115,10 @@ class Investigation:
             return []
         return lost_precision(seen, seen.coarser, evidence.added)
 
-    def _advise_closer_look(self) -> None:
-        """A fingerprint shows where to look. A full capture of those few layers shows the rest."""
-        seen, evidence = self.seen, self.evidence
-        reduced = [t for t in seen.traces.values() if t.manifest.detail.level == "fingerprint"]
-        lead = next(iter(evidence.findings), evidence.suspect)
-        if not reduced or lead is None or lead.module is None:
-            return
-        # A fault can take a layer to stand out. What lies outside the layers is always kept.
-        layer = lead.layer or 0
-        evidence.closer_look = f"{max(layer - 1, 0)}-{layer}"
-        for side, trace in seen.traces.items():
-            pairs = dict(trace.manifest.requested)
-            model = pairs.pop("model", "MODEL")
-            follow = "FINGERPRINT" if seen.b.temporary else Scrubber().text(str(seen.b.path))
-            words = ["workbench", "capture", model, "--config", join_pairs(pairs) or "dtype=auto"]
-            words += ["--follow", follow, "--only-layers", evidence.closer_look]
-            words += ["--level", "full", "--out", f"{side}.zip"]
-            if seen.b.temporary:
-                words[words.index("--follow") : words.index("--follow") + 2] = []
-            evidence.notes.append(f"For a replay, capture {side.upper()} with: {shlex.join(words)}")
-        same = " on the same prompts, B with --follow a.zip" if seen.b.temporary else ""
-        evidence.notes.append(f"Run both{same}, then: workbench compare --a a.zip --b b.zip")
-
-    def _same_question(self) -> None:
-        seen, checks, notes = self.seen, self.evidence.checks, self.evidence.notes
-        causes = differing_causes(seen.settings)
-        differing = f"they differ in {listing(causes)}" if causes else "no setting differs"
-        checks.append(Check("Same question", True, f"token ids and settings compared; {differing}"))
-        if len(causes) > 1:
-            notes.append(
-                f"The sides differ in more than one setting ({listing(causes)}). "
-                f"{separating_run(seen.settings, causes)}"
-            )
-        for side, trace in seen.traces.items():
-            changed = [f"{k}: {v}" for k, v in trace.manifest.detail.overrides.items()]
-            notes += [f"Capture overrode in {side.upper()}: {'; '.join(changed)}."] * bool(changed)
-            doubt = unreproduced(trace, side)
-            self.evidence.doubt = self.evidence.doubt or doubt
-            notes += [doubt] if doubt else []
-        tokens, parted = count(len(seen.alignment.tokens), "token"), seen.alignment.parted
-        checks.append(Check("Same tokens", bool(seen.alignment.tokens), f"{tokens} compared"))
-        if parted and not (seen.a.failed or seen.b.failed):
-            where = listing(f"prompt {p} from position {at}" for p, at in sorted(parted.items()))
-            notes.append(
-                f"The sides were fed different tokens ({where}), so they are compared up to the "
-                "first differing token. Capture one with --follow to compare them all."
-            )
-        measured = "from the logits" if seen.harm else "the sides have no logits in common"
-        checks.append(Check("Harm", seen.harm is not None, measured))
-        matched = f"{len(seen.matched)} of {count(len(seen.sites), 'site')} matched"
-        checks.append(Check("Divergence", bool(seen.matched), matched))
-
     def _replay(self) -> list[Finding]:
-        details = [trace.manifest.detail for trace in self.seen.traces.values()]
-        whole = [d.level == "full" and "tokens" not in d.filters for d in details]
-        if not self._wants_replay or not any(whole):
-            reason = (
-                "it needs every token's values" if self._wants_replay else "it was switched off"
-            )
+        obstacles = {side: _unreplayable(trace) for side, trace in self.seen.traces.items()}
+        if not self._wants_replay or all(obstacles.values()):
+            reason = str(obstacles["b"]) if self._wants_replay else "it was switched off"
             self.evidence.checks.append(Check("Pinned replay", False, reason))
             return []
         with self._step("Pinned replay"):
@@ -182,19 +132,15 @@ class Investigation:
                 cleared.append(side)
                 continue
             with self._step(f"Pinned replay of {side.upper()}"):
-                if any(
-                    len(s.streams["decoder"].shape) != 2
-                    for s in self.seen.traces[side].manifest.steps
-                ):
-                    raise NoReferenceError("its engine runs sequences as one flat list of tokens")
-                if not whole["ab".index(side)]:
-                    raise NoReferenceError("it needs every token's values")
+                if obstacles[side]:
+                    raise NoReferenceError(obstacles[side])
                 found += self._judge(side)
                 judged, sites = len(self.evidence.added[side]), len(self.seen.traces[side].sites)
                 detail = f"{judged} of {count(sites, 'site')} judged on their own inputs"
                 self.evidence.checks.append(Check(f"Pinned replay of {side.upper()}", True, detail))
                 cleared += [side] if judged >= _LEAST_JUDGED * sites else []
-        self.evidence.replayed = len(cleared) == 2 and not any(d.filters for d in details)
+        filtered = any(trace.manifest.detail.filters for trace in self.seen.traces.values())
+        self.evidence.replayed = len(cleared) == 2 and not filtered
         if self.reference and is_lossy_by_choice(self.seen.a, self.seen.b):
             with self._step("Cost of quantising"):
                 self.evidence.cost = quantisation_cost(self.reference)
@@ -223,28 +169,6 @@ class Investigation:
             theirs = [finding.replace(side="b") for finding in wrong]
             return [finding for finding in found if finding.module not in disputed] + theirs
         return found + wrong
-
-    def _with_repeats(self, found: list[Finding]) -> list[Finding]:
-        runs = {side: trace.manifest.detail.repeats for side, trace in self.seen.traces.items()}
-        if max(runs.values()) == 1:
-            self.evidence.checks.append(Check("Repeatability", False, "each side ran once"))
-        for side in (side for side, number in runs.items() if number > 1):
-            trace = self.seen.traces[side]
-            noise = repeats.first_unrepeatable(trace, side)
-            detail = f"{runs[side]} runs are identical"
-            if noise is not None:
-                self.evidence.unrepeatable.append(noise)
-                detail = f"{module_name(noise.module or '')} {noise.what}"
-                here = [f for f in found if (f.side, f.module) == (side, noise.module)]
-                large = any((noise.error or 0) > (f.error or 0) / t.MARGIN for f in here)
-                if large or repeats.is_past_rounding(trace, noise):
-                    noise = noise.replace(birth=any(f.birth for f in here))
-                    why = "That is noise within one side, not a difference between the two"
-                    found = [f for f in found if f not in here] + [noise.replace(why=why)]
-                else:
-                    self.evidence.notes.append(f"In {side.upper()}, {detail}, within rounding.")
-            self.evidence.checks.append(Check(f"Repeatability of {side.upper()}", True, detail))
-        return found
 
     def _look_inside(self) -> None:
         findings = self.evidence.findings

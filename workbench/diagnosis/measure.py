@@ -51,9 +51,11 @@ def row_errors(
 
 
 class Measurer:
-    def __init__(self, trace: Trace, births: Births, own_shard_only: bool = False) -> None:
+    def __init__(
+        self, trace: Trace, births: Births, own_shard_only: bool = False, least_u: float = 0.0
+    ) -> None:
         self.trace, self._births, self._own_shard_only = trace, births, own_shard_only
-        self.u = t.roundoff(trace)
+        self.u = max(t.roundoff(trace), least_u)
         self.tiny = float(t.limits(t.compute_dtype(trace)).tiny)
         self._scores: list[Pair] = []
         self._scales: dict[tuple[str, str, str], float] = {}

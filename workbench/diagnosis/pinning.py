@@ -14,7 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.checkpoint.lazy import LazyModel, is_linear, is_lookup, weight_shape
+from workbench.checkpoint.lazy import (
+    LazyModel,
+    is_linear,
+    is_lookup,
+    plain_arithmetic,
+    weight_shape,
+)
 from workbench.engines.stepping import KV_DTYPES, Stepper, kv_storage_dtype
 from workbench.recording.layout import token_axes
 from workbench.recording.modules import hookable
@@ -63,6 +69,7 @@ class PinnedRun:
         stepper = Stepper(self.lazy.model, self.lazy.device, declared_kv_dtype(self.trace))
         steps = self.trace.manifest.steps
         with ExitStack() as undo, progress_bar(self.title) as self._progress:
+            undo.enter_context(plain_arithmetic(self.lazy.device))
             for name, module in hookable(self.lazy.model).items():
                 self._hook(name, module, undo)
             if self.watch:
@@ -148,7 +155,7 @@ class PinnedRun:
             record = self._find(self._step, name, self._open[-1], io, slot)
             if record is None or not is_activation(slot, tensor):
                 return tensor
-            if getattr(tensor, "pinned_as", None) == (record.data, tensor._version):
+            if hasattr(tensor, "pinned_as") and tensor.pinned_as == (record.data, tensor._version):
                 return tensor  # both runs only passed it on
             recorded = self.trace.whole(record)
             if recorded.numel() != tensor.numel() or record.is_float != tensor.is_floating_point():

@@ -14,7 +14,7 @@ from torch import nn
 
 from workbench.analysis.findings import SideName
 from workbench.analysis.question import quantisation
-from workbench.analysis.tolerances import compute_dtype
+from workbench.analysis.tolerances import compute_dtype, roundoff, unit_roundoff
 from workbench.base.text import strict_json
 from workbench.checkpoint.gptq import scheme_of
 from workbench.checkpoint.lazy import LazyModel, tiles
@@ -57,9 +57,18 @@ def same_up_to_storage(
         if one.shape != two.shape:
             return False
         casts = [(p, dtype, q) for p, q in ((one, two), (two, one)) for dtype in (q.dtype, *via)]
-        if not any(torch.equal(p.to(dtype).to(q.dtype), q) for p, dtype, q in casts):
+        is_cast = any(torch.equal(p.to(dtype).to(q.dtype), q) for p, dtype, q in casts)
+        if not (is_cast or _are_siblings(one, two)):
             return False
     return True
+
+
+def _are_siblings(one: torch.Tensor, two: torch.Tensor) -> bool:
+    """Whether a float16 and a bfloat16 weight can be roundings of the same wider one."""
+    if {one.dtype, two.dtype} != {torch.float16, torch.bfloat16}:
+        return False
+    rounding = unit_roundoff("float16") + unit_roundoff("bfloat16")
+    return torch.allclose(one.float(), two.float(), rtol=1.01 * rounding, atol=2**-24)
 
 
 class _Chosen:
@@ -125,6 +134,14 @@ class Reference:
         """Where this side's own copy of a weight is."""
         sources: list[Any] = [self.live.get(side), self.files.get(side)]
         return next((s for s in sources if s is not None and s.has(name)), None)
+
+    def lent_roundoff(self, side: SideName) -> float:
+        """A saved trace with no checkpoint is judged on the other side's live weights. It can then
+        be held to no finer a precision than those have.
+        """
+        other: SideName = "a" if side == "b" else "b"
+        borrows = side not in self.live and side not in self.files and other not in self.files
+        return roundoff(self.traces[other]) if borrows and other in self.live else 0.0
 
     def packed(self, side: SideName, name: str) -> CheckpointWeights | None:
         """The checkpoint that holds this side's weight in the GPTQ layout, if one does."""

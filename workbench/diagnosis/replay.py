@@ -79,7 +79,7 @@ class Replay:
         """With a `rank`, only its own shards are judged, on its own copy of replicated values."""
         self.reference, self.side, self.rank = reference, side, rank
         self.trace: Trace = reference.traces[side]
-        self.measure = Measurer(self.trace, births, own_shard_only=rank is not None)
+        self.measure = Measurer(self.trace, births, rank is not None, reference.lent_roundoff(side))
         self.dtype: torch.dtype = getattr(torch, t.compute_dtype(self.trace))
         self.precise = torch.float64 if t.is_fine(self.measure.u) else torch.float32
         declared = self.trace.manifest.effective.get("attention")
@@ -106,6 +106,8 @@ class Replay:
         if longest > _LONGEST_EAGER and _fusable(screen):
             screen = self.model(torch.float32, self.attention)
         known = {name for name, _ in screen.model.named_modules()} - screen.unknown
+        # A parent can't be judged either, if a child without weights was not recorded.
+        known -= {_recorded_ancestor(self.trace, name) for name in screen.unknown}
         self.judgements = {
             name: Judgement(name, self._floor(name))
             for name in self.trace.sites
@@ -231,6 +233,12 @@ class Replay:
         if worst:
             self.run(self.model(dtype, attention), note, set(worst), **options)
         return worst
+
+
+def _recorded_ancestor(trace: Trace, name: str) -> str:
+    while name and name not in trace.sites:
+        name = name.rpartition(".")[0]
+    return name
 
 
 def _fusable(lazy: LazyModel) -> bool:

@@ -40,7 +40,8 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
             continue
         gap = gap_to_reference(reference, side, name, recorded)
         # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
-        if gap > (t.SAME_SKETCH if at_fault else _rounding(recorded)):
+        lent = t.SKETCH_ROUNDING * reference.lent_roundoff(side)
+        if gap > max(t.SAME_SKETCH if at_fault else _rounding(recorded), lent):
             size = f"by roughly {percent(gap)}" if gap < 1e30 else "altogether"
             findings += weight_finding(
                 trace, side, name, f"{name} differs from the reference {size}"

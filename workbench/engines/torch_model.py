@@ -98,7 +98,8 @@ class TorchModel:
         raise NotImplementedError
 
     def run(self, task: Task, spool: Spool, progress: Progress) -> None:
-        on_gpu = not self.loaded or input_device(self.model).type == "cuda"
+        on_gpu = self.config.device not in ("cpu", "lazy")
+        on_gpu = input_device(self.model).type == "cuda" if self.loaded else on_gpu
         spool.note(environment=describe_environment(on_gpu), detail=task.detail())
         facts = self.describe()
         kv_dtype = kv_storage_dtype(self.config.kv_cache_dtype)

@@ -83,7 +83,7 @@ class VllmEngine:
             raise EngineError(failure) from error
         finally:
             # Last, since asking about GPUs would take memory from an engine that is still to load.
-            spool.note(environment=describe_environment())
+            spool.note(environment=describe_environment(gpus=not self._standins))
 
     def _run(
         self,
