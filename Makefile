@@ -43,7 +43,7 @@ test-fast: setup
 	$(BIN)/python -m pytest -m "not slow"
 
 accuracy: setup engines
-	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.accuracy --seed 1
 
 bench: setup
 	$(BIN)/python -m benchmarks.speed

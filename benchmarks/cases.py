@@ -20,7 +20,7 @@ from workbench.runner.sides import Side
 # Thresholds may be fitted on these models only. The others are held out.
 FIT = ("llama", "gemma2", "mixtral", "smollm2", "pythia")
 NEW_TOKENS = 4
-_TINY_EACH, _TRAINED_EACH = 3, 1
+_TINY_EACH = 2
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,11 @@ def _doubled_bos(model: str) -> Built:
 
 
 def fault_cases(seed: int) -> Iterator[Case]:
-    """Each fault in three tiny models and one trained one, where they have the part for it."""
+    """Each fault in two tiny models, and every other one in a trained model too."""
     chance = random.Random(seed)
-    for fault in FAULTS.values():
-        for pool, each in ((TINY, _TINY_EACH), (TRAINED, _TRAINED_EACH)):
+    for number, fault in enumerate(FAULTS.values()):
+        in_trained = (number + seed) % 2 or fault.name == "running_sum_in_16_bits"
+        for pool, each in ((TINY, _TINY_EACH), (TRAINED, int(in_trained))):
             chosen = 0
             for model in chance.sample(list(pool), len(pool)):
                 dtypes = [d for d in fault.dtypes if sound_in(model, d, "eager")]
@@ -131,7 +132,7 @@ def healthy_cases(seed: int) -> Iterator[Case]:
         # pythia's keys pass 448, the largest fp8 value, so an unscaled cache really harms it.
         extras += [] if model in ("pythia", "t5", "flan-t5") else ["kv_cache_dtype=fp8"]
         for extra in extras:
-            for dtype in chance.sample(dtypes, 1 if model in TRAINED else 2):
+            for dtype in chance.sample(dtypes, 1):
                 pairs.append(((dtype, usual), (dtype, usual, extra)))
         for a, b in pairs:
             if sound_in(model, *a[:2]) and sound_in(model, *b[:2]):

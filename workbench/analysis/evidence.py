@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from workbench.analysis.findings import Finding, SideName
@@ -98,7 +99,8 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
     added: dict[SideName, dict[str, Added]] = field(default_factory=dict)
     replayed: bool = False  # every site of both sides was judged
-    band: dict[str, float] = field(default_factory=dict)  # a sound model's divergence, per site
+    # A sound model's divergence, per site. Only the figure needs it, so it is measured on demand.
+    band: Callable[[], dict[str, float]] = dict
     overflows: list[Operation] = field(default_factory=list)  # the worst in each module
     unrepeatable: list[Finding] = field(default_factory=list)
     cost: dict[str, float] = field(default_factory=dict)  # of quantising, per module

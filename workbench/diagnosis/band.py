@@ -45,9 +45,11 @@ def healthy_band(replay: Replay) -> dict[str, float]:
     trace = replay.trace
     blocks = [n for n, m in trace.modules.items() if n in (ROOT, f"{m.stack}.{m.layer}")]
     ids = trace.manifest.sequences[0].prompt_ids[:BAND_TOKENS]
-    truth = _outputs(replay.model(replay.precise), blocks, ids)
-    sound = _outputs(
-        replay.reference.model(replay.side, replay.dtype, "sdpa", as_loaded=True), blocks, ids
-    )
+    try:
+        truth = _outputs(replay.model(replay.precise), blocks, ids)
+        lazy = replay.reference.model(replay.side, replay.dtype, "sdpa", as_loaded=True)
+        sound = _outputs(lazy, blocks, ids)
+    except Exception:  # the checkpoint has gone, or this dtype does not run: draw no band
+        return {}
     errors = {name: relative_error(sound[name], truth[name]).max() for name in sound}
     return {name: float(error) for name, error in errors.items() if error.isfinite()}

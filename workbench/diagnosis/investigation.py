@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 
 import torch
 
@@ -62,7 +63,7 @@ class Investigation:
         self._splits: dict[SideName, list[Finding]] = {}
 
     def run(self, brief: bool = False) -> Evidence:
-        """A `brief` one finds the same faults, and leaves out what only explains or draws them."""
+        """A `brief` one finds the same faults, and leaves out what only explains them."""
         seen, evidence = self.seen, self.evidence
         note_coverage(seen, evidence)
         if seen.a.failed or seen.b.failed:
@@ -88,9 +89,8 @@ class Investigation:
         advise_closer_look(seen, evidence)
         if evidence.findings:
             evidence.checks.append(Check("Intervention", False, "no cure has been sought"))
-        if not brief and seen.coarser in self.replays:
-            with self._step("Healthy band"):
-                evidence.band = healthy_band(self.replays[seen.coarser])
+        if seen.coarser in self.replays:
+            evidence.band = cache(partial(healthy_band, self.replays[seen.coarser]))
         return evidence
 
     @contextmanager

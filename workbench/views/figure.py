@@ -114,7 +114,7 @@ def nonfinite_lane(
 
 def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
     worst, median = (np.array([c.error(q, finite=True) for c in layers]) for q in (1.0, 0.5))
-    sound = comparison.evidence.band
+    sound = comparison.evidence.band()
     band = np.array([max((sound.get(n, 0) for n in c.names), default=0) for c in layers])
     band = _BAND_MARGIN * np.maximum.accumulate(
         band + (comparison.seen.roundoff / 2 if sound else 0)
