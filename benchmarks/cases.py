@@ -61,7 +61,7 @@ def _planted(fault: Fault, model: str, dtype: str, seed: int) -> Built:
     return Built(a, b, options, culprit)
 
 
-_UNEVEN = {"flan-t5": {"d_kv": 8}}  # its attention is narrower than the model
+_UNEVEN = {"flan-t5": {"d_kv": 12}}  # its attention is narrower than the model
 _FAMILIES = {"smollm2": "llama", "pythia": "gpt_neox", "gpt2": "gpt2", "flan-t5": "t5"}
 
 

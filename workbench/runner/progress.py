@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,10 +21,14 @@ _logged: set[tuple[str, str]] = set()
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
-    """A bar in a terminal or a notebook, and a line for each stage in a log."""
+    """A bar in a terminal or a notebook, and a line for each stage in a log. A stage that
+    is over within a second gets no bar, and TQDM_DISABLE=1 silences all.
+    """
     custom = listener.get()
     if custom is not None:
         yield lambda stage, done, total: custom(title, stage, done, total)
+    elif os.environ.get("TQDM_DISABLE"):
+        yield lambda stage, done, total: None
     elif "ipykernel" in sys.modules or sys.stderr.isatty():
         with _bar(title) as update:
             yield update
@@ -44,7 +49,7 @@ def _bar(title: str) -> Iterator[Progress]:
     from tqdm.auto import tqdm
 
     layout = "{desc} |{bar}| {n_fmt}/{total_fmt} [{elapsed}]"
-    with tqdm(total=1, desc=title, leave=False, bar_format=layout, miniters=0) as bar:
+    with tqdm(total=1, desc=title, leave=False, bar_format=layout, miniters=0, delay=1) as bar:
 
         def update(stage: str, done: int, total: int) -> None:
             bar.total = total

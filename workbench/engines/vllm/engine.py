@@ -27,7 +27,7 @@ from workbench.engines.vllm import internals, standins, unhooked
 from workbench.engines.vllm.capture import Request
 from workbench.engines.vllm.failures import first_failure
 from workbench.engines.vllm.mapping import twins_of
-from workbench.trace.schema import Sequence
+from workbench.trace.schema import Outcome, Sequence
 from workbench.trace.spool import Spool
 
 
@@ -80,10 +80,19 @@ class VllmEngine:
             failure = first_failure(self._scratch)
             if failure is None:
                 raise
-            raise EngineError(failure) from error
+            raise EngineError(self._renamed(failure)) from error
         finally:
             # Last, since asking about GPUs would take memory from an engine that is still to load.
             spool.note(environment=describe_environment(gpus=not self._standins))
+
+    def _renamed(self, failure: Outcome) -> Outcome:
+        """vLLM's transformers backend calls every base model `model`."""
+        module = str(failure.module)
+        if module in self._twins["twins"] or not module.startswith("model."):
+            return failure
+        own = self._twins["prefix"] + module.removeprefix("model")
+        error = str(failure.error).replace(module, own)
+        return dataclasses.replace(failure, module=own, error=error)
 
     def _run(
         self,

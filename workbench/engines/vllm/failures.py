@@ -32,10 +32,10 @@ def _loading(error: BaseException) -> tuple[str | None, str]:
     shapes: dict[str, Any] = {}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         local = frame.f_locals
-        for key in ("name", "weight_name", "base_prefix"):
-            name = local.get(key)
-            if isinstance(name, str) and name.rpartition(".")[2] in _TENSORS:
-                tensor = name.rpartition(".")[2] if tensor and "." not in name else name
+        names = (local.get(key) for key in ("name", "weight_name", "base_prefix"))
+        for name in (n for n in names if isinstance(n, str) and n.rpartition(".")[2] in _TENSORS):
+            if not (tensor and f".{tensor}".endswith(f".{name}")):
+                tensor, shapes = name, {}  # outer frames may still hold the tensor before
         if isinstance(local.get("self"), torch.nn.Module):
             module = getattr(local["self"], "prefix", None) or module
         for key, words in (("loaded_weight", "in the checkpoint"), ("param", "in the engine")):
