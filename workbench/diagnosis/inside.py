@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 
 from workbench.analysis import tolerances as t
 from workbench.analysis.findings import SideName
-from workbench.base.errors import UsageError
 from workbench.base.text import listing, number
 from workbench.diagnosis.explain import Explanation
 from workbench.diagnosis.pinning import PinnedRun
@@ -26,7 +25,7 @@ def run_and_watch(side: Side, name: SideName, trace: Trace, module: str) -> list
     with side.session(name.upper()) as session:
         again = session.run(task)
     if again.failed and not again.manifest.operations:
-        raise UsageError(f"{name.upper()} did not run again: {again.manifest.outcome.error}")
+        raise RuntimeError(f"{name.upper()} did not run again: {again.manifest.outcome.error}")
     return list(again.manifest.operations)
 
 

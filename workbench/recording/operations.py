@@ -71,24 +71,28 @@ class OperationWatcher(TorchDispatchMode):
                 module.register_forward_pre_hook(partial(self._enter, name), prepend=True),
                 module.register_forward_hook(self._leave),
             ]
-        super().__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+        while self._stack:  # an exception left these modules unfinished
+            self._leave()
         for handle in self._handles:
             handle.remove()
 
+    # Every operation is slower under a dispatch mode, so it is on only inside the watched modules.
     def _enter(self, name: str, *_: Any) -> None:
+        if name in self._names and self._names.isdisjoint(self._stack):
+            super().__enter__()
         self._stack.append(name)
 
     def _leave(self, *_: Any) -> None:
-        self._stack.pop()
+        if self._stack.pop() in self._names and self._names.isdisjoint(self._stack):
+            super().__exit__(None, None, None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
         idle = self.paused or func.is_view or "empty" in name or name == "_unsafe_view"
-        if idle or self._names.isdisjoint(self._stack):
+        if idle:
             return func(*args, **kwargs)
         before = (args, kwargs)
         if func._schema.is_mutable:

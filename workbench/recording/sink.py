@@ -11,11 +11,11 @@ import torch
 
 from workbench.base.errors import UsageError, suggest
 from workbench.config.selection import Selection
-from workbench.trace.fingerprint import fingerprint, top_logits
+from workbench.trace.fingerprint import fingerprint, row_blocks, top_logits
 from workbench.trace.schema import PRIMARY, ROOT, TOP, Module, Record, Rows, Step, block_of
 from workbench.trace.spool import Spool, dtype_name
 
-_REDUCED_AT_ONCE = 2**22  # elements, so that a long prompt's logits are never upcast whole
+_REDUCED_AT_ONCE = 2**22  # elements
 
 
 class Sink:
@@ -92,7 +92,7 @@ class Sink:
         if is_logits:
             self._add(top_logits(rows), None, {**facts, "slot": TOP, "form": "top_logits"})
         if same_as is None:
-            blocks = rows.split(max(1, _REDUCED_AT_ONCE // features))
+            blocks = row_blocks(rows, _REDUCED_AT_ONCE)
             parts = [fingerprint(block, facts["shard"]) for block in blocks]
             rows = parts[0] if len(parts) == 1 else torch.cat(parts)
         return self._add(rows, same_as, {**facts, "form": "fingerprint"})

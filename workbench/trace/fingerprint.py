@@ -39,6 +39,12 @@ def _directions(width: int, shard: Shard | None, device: torch.device) -> torch.
     return own.T.contiguous().to(device)
 
 
+def row_blocks(rows: torch.Tensor, elements: int) -> list[torch.Tensor]:
+    """So that a long prompt's logits are never upcast whole."""
+    size = max(1, elements // rows.shape[1])
+    return [rows] if len(rows) <= size else [rows[n : n + size] for n in range(0, len(rows), size)]
+
+
 def fingerprint(rows: torch.Tensor, shard: Shard | None = None) -> torch.Tensor:
     """`[tokens, features]` to `[tokens, 11]`, on the device that holds them."""
     rows = rows.float()
@@ -59,7 +65,7 @@ def combine(shards: Sequence[torch.Tensor]) -> torch.Tensor:
 def top_logits(rows: torch.Tensor) -> torch.Tensor:
     """`[tokens, vocabulary]` to `[tokens, 2k + 1]`: the best logits, their ids, and logsumexp."""
     parts = []
-    for block in rows.split(max(1, 2**20 // rows.shape[1])):
+    for block in row_blocks(rows, 2**20):
         best, ids = block.float().topk(min(TOP_LOGITS, rows.shape[1]))
         total = (block.float() - best[:, :1]).exp_().sum(1, keepdim=True).log_() + best[:, :1]
         parts.append(torch.cat([best, ids.float(), total], 1))
