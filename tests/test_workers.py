@@ -117,15 +117,16 @@ def test_capture_follow_and_compare_leak_no_secret(cli, checkpoint, tmp_path, mo
 
 
 @slow
-def test_the_printed_command_repeats_the_run_from_the_cache(cli, checkpoint):
+def test_the_printed_command_repeats_the_run_from_the_cache(cli, checkpoint, capsys):
     result = wb.compare(
         "dtype=fp32", "dtype=fp32", model=checkpoint, prompts=["it's $HOME", IDS[1]]
     )
     assert result.verdict.status == "agree"
     assert result.table.error.max() == 0
+    capsys.readouterr()
     status, out, err = cli(*shlex.split(result.command)[1:])
     assert (status, out.strip()) == (0, repr(result))
-    assert "loading" not in err
+    assert "starting" not in err
 
 
 @slow
