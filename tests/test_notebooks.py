@@ -12,7 +12,7 @@ FOLDER = ROOT / "notebooks"
 FINDS = {
     "01": ["gpt_neox.layers.5.attention", "Cure: attention=sdpa"],
     "02": ["collapse: overflow in B", "('arithmetic', 'model.layers.0.self_attn')"],
-    "03": ["Rounding explains every difference", "The all-reduce is"],
+    "03": ["Rounding explains every difference", "The all-reduce is missing"],
     "04": ["Rounding explains every difference", "act-order ignored"],
     "05": ["emulation"],
     "06": ["c_attn.g_idx", "('failed', 'load', 'transformer.h.0.attn.c_attn')"],
@@ -22,7 +22,8 @@ FINDS = {
 
 def printed(notebook):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    return "\n".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+    texts = (o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+    return " ".join(" ".join(texts).split())
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
