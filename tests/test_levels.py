@@ -96,3 +96,13 @@ def test_weights_that_cannot_fit_are_refused_before_loading(checkpoint, monkeypa
     sizing.require_memory(wb.Config(dtype="bf16", device="cpu"), Path(checkpoint), 3)
     with pytest.raises(wb.UsageError, match="layers=1"):
         sizing.require_memory(wb.Config(dtype="fp32", device="cpu"), Path(checkpoint), 3)
+
+
+def test_a_narrow_output_that_cancels_is_no_proof_of_a_fault():
+    """The gate of a shared expert has one output, so a token's error can be of any size."""
+    from benchmarks.cases import healthy_cases
+
+    name = "healthy/qwen2_moe/float16,sdpa/float16,sdpa,batch=1"
+    pair = next(case for case in healthy_cases(1) if case.name == name).build()
+    result = wb.compare(pair.a, pair.b, level="fingerprint", new_tokens=4, **pair.options)
+    assert result.verdict.status in ("agree", "inconclusive")

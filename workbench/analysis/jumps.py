@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from workbench.analysis import tolerances as t
+from workbench.analysis.align import row_width
 from workbench.analysis.divergence import Divergence, diverge
 from workbench.analysis.findings import Finding, at_module
 from workbench.analysis.observation import Observation
@@ -65,7 +66,15 @@ def certain_jump(seen: Observation) -> list[Finding]:
         return []
     module, divergence, bound = jump
     finding = _located(seen, module, divergence.errors, bound)
-    return [finding] if module.leaf and finding.module == module.name else []
+    certain = module.leaf and finding.module == module.name and _is_smooth(seen, module.name)
+    return [finding] if certain else []
+
+
+def _is_smooth(seen: Observation, name: str) -> bool:
+    """A narrow row can cancel to nothing, and a near tie can send a token to another expert."""
+    records = [r for r in seen.b.records() if r.module == name]
+    routed = any(not r.is_float and (r.io, r.slot) != ("in", PRIMARY) for r in records)
+    return not routed and all(row_width(r) >= t.FEW_FEATURES for r in seen.b.sites[name])
 
 
 def first_suspect(seen: Observation) -> Finding | None:
