@@ -1,5 +1,6 @@
 """Configurations in worker processes, and the command line."""
 
+import importlib
 import json
 import os
 import shlex
@@ -17,6 +18,7 @@ import workbench as wb
 from benchmarks.models import base, variant
 from benchmarks.planting import planted_trace, with_fault
 from tests.conftest import IDS, save
+from workbench.runner.progress import progress_bar
 
 slow = pytest.mark.slow
 
@@ -50,6 +52,14 @@ def test_bad_input_gets_status_2_and_one_line(cli, checkpoint, words, expected):
     lines = [line for line in err.splitlines() if not line.startswith("A: ")]
     assert (status, out, len(lines)) == (2, "", 1)
     assert expected in lines[0]
+
+
+def test_a_log_gets_lines_and_no_bar_even_if_a_kernel_was_imported(capsys, monkeypatch):
+    importlib.import_module("ipykernel")
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    with progress_bar("a script") as progress:
+        progress("loading", 0, 1)
+    assert capsys.readouterr().err == "a script: loading\n"
 
 
 @pytest.mark.parametrize(

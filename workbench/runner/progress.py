@@ -29,11 +29,17 @@ def progress_bar(title: str) -> Iterator[Progress]:
         yield lambda stage, done, total: custom(title, stage, done, total)
     elif os.environ.get("TQDM_DISABLE"):
         yield lambda stage, done, total: None
-    elif "ipykernel" in sys.modules or sys.stderr.isatty():
+    elif _in_notebook() or sys.stderr.isatty():
         with _bar(title) as update:
             yield update
     else:
         yield partial(_log, title)
+
+
+def _in_notebook() -> bool:
+    """A kernel is running. A script may have imported one and still write to a log."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")
 
 
 def _log(title: str, stage: str, done: int, total: int) -> None:
