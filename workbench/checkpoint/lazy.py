@@ -27,14 +27,27 @@ class OnDemand(dict[str, Any]):
         super().__init__(placeholders)
         self._fetch = fetch
         self._kept: dict[str, torch.Tensor] = {}
+        self._holding = False
 
     def __getitem__(self, name: str) -> Any:
         if name in self._kept or self.get(name) is None:
             return self._kept.get(name)
         value = self._fetch(name)
-        if value.numel() * value.element_size() <= _KEPT_BYTES:
+        if self._holding or value.nbytes <= _KEPT_BYTES:
             self._kept[name] = value
         return value
+
+    def hold_while_running(self, module: nn.Module) -> None:
+        """Stacked experts ask for their weights once for each expert. Read them once a call."""
+
+        def hold(*_: Any) -> None:
+            self._holding = True
+
+        def release(*_: Any) -> None:
+            self._holding, self._kept = False, {}
+
+        module.register_forward_pre_hook(hold)
+        module.register_forward_hook(release, always_call=True)
 
 
 @contextmanager
@@ -111,7 +124,9 @@ class LazyModel:
             p is not None and not self.weights.has(full(n)) for n, p in module._parameters.items()
         ):
             self.unknown.add(prefix)
-        module._parameters = OnDemand(placeholders, fetch)
+        module._parameters = on_demand = OnDemand(placeholders, fetch)
+        if any(p is not None and p.ndim > 2 for p in placeholders.values()):
+            on_demand.hold_while_running(module)
         if prefix not in self.unknown and is_linear(module):
             module.forward = lambda x: self.linear(prefix, x)
         elif prefix not in self.unknown and is_lookup(module):

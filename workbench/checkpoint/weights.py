@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from workbench.checkpoint.assembly import Assembler
 from workbench.checkpoint.files import TensorFiles
 from workbench.checkpoint.gptq import Packed, read_packed, read_scheme
 from workbench.checkpoint.skeleton import auto_class, quiet_transformers
 
 ALL = slice(None)
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Weights(Protocol):
@@ -53,19 +53,17 @@ class LiveWeights:
         return tensor if rows == ALL else tensor[rows]
 
 
-def _conversions(skeleton: nn.Module) -> tuple[list[Any], list[str]]:
-    """transformers' own rules for this model: renamings, and the weights that it assembles."""
+def _conversions(skeleton: nn.Module) -> tuple[list[Any], list[Any]]:
+    """transformers' own rules for this model: those that rename, and those that assemble."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     rules = get_model_conversion_mapping(skeleton)
-    assembled = [p for r in rules if getattr(r, "operations", None) for p in r.target_patterns]
-    return [rule for rule in rules if not getattr(rule, "operations", None)], assembled
+    assembling = [rule for rule in rules if getattr(rule, "operations", None)]
+    return [rule for rule in rules if rule not in assembling], assembling
 
 
 class CheckpointWeights:
-    """Reads straight from the files. Weights that transformers assembles on loading, such as
-    stacked experts, come from a copy that it loads on the CPU.
-    """
+    """Reads straight from the files. A checkpoint with no safetensors is loaded whole instead."""
 
     def __init__(self, folder: Path, skeleton: nn.Module) -> None:
         self.folder, self.files = folder, TensorFiles(folder)
@@ -73,13 +71,16 @@ class CheckpointWeights:
         conv = (n for n, m in skeleton.named_modules() if type(m).__name__ == "Conv1D")
         self._transposed = {f"{name}.weight" for name in conv}
         self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
-        renamings, self._assembled = _conversions(skeleton)
+        renamings, assembling = _conversions(skeleton)
+        self._assembled = [pattern for rule in assembling for pattern in rule.target_patterns]
+        self._assembler = Assembler(self.files, skeleton, assembling)
         prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
         self.keys: dict[str, str] = {}  # from the model's name to the file's
         for key in self.files.entries:
             name = key
             for rule in renamings:
                 name = rule.rename_source_key(name)[0]
+            self._assembler.offer(key, name)
             for spelling in (prefix + name, name.removeprefix(prefix), key):
                 self.keys.setdefault(spelling, key)
             self.keys[name] = key
@@ -89,16 +90,15 @@ class CheckpointWeights:
                 self.keys.setdefault(one, self.keys[other])
 
     def is_assembled(self, name: str) -> bool:
-        return not self.files.entries or any(re.search(p, name) for p in self._assembled)
+        return any(re.search(p, name) for p in self._assembled)
 
     @cached_property
     def _loaded(self) -> LiveWeights:
-        stored = {_FLOATS.get(entry.dtype) for entry in self.files.entries.values()} - {None}
         with quiet_transformers(), torch.random.fork_rng([]):
             model, report = auto_class(self._config).from_pretrained(
                 self.folder,
                 config=type(self._config).from_dict(self._config.to_dict()),  # type: ignore[union-attr, operator]
-                dtype=stored.pop() if len(stored) == 1 else torch.float32,
+                dtype=torch.float32,
                 output_loading_info=True,
                 trust_remote_code=False,
             )
@@ -118,17 +118,20 @@ class CheckpointWeights:
     def has(self, name: str) -> bool:
         if self.is_packed(name):
             return True
-        if self.is_assembled(name):
+        if not self.files.entries:
             return self.scheme is None and self._loaded.has(name)
-        return name in self.keys and (
-            self.files.entries[self.keys[name]].shape == self.shapes.get(name)
-        )
+        shape, key = self._assembler.shape(name), self.keys.get(name)
+        if shape is None and key is not None and key not in self._assembler.taken:
+            shape = self.files.entries[key].shape
+        return shape is not None and shape == self.shapes.get(name)
 
     def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
         if self.is_packed(name) and name in self._transposed:
             return self.packed(name).weight().T[rows]
         if self.is_packed(name):
             return self.packed(name, rows).weight()
-        if self.is_assembled(name):
+        if not self.files.entries:
             return self._loaded.read(name, rows)
+        if self._assembler.shape(name) is not None:
+            return self._assembler.read(name)[rows]
         return self.files.read(self.keys[name], None if rows == ALL else rows)
