@@ -32,7 +32,7 @@ def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
 
 
 def planted_traces(
-    config: str, model: Any, follow: wb.Trace, faults: Sequence[str]
+    config: str, model: Any, follow: wb.Trace, faults: Sequence[str], level: str = "full"
 ) -> dict[str, wb.Trace]:
     """A trace for each fault, fed the tokens of `follow`. The name "" plants nothing."""
     with tempfile.TemporaryDirectory() as folder:
@@ -41,7 +41,8 @@ def planted_traces(
         with side.session("planted") as session:
             for fault in faults:
                 switch.write_text(fault)
-                traces[fault] = trace = session.run(Task.following(follow.manifest))
+                task = Task.following(follow.manifest, level=level)
+                traces[fault] = trace = session.run(task)
                 if fault and trace.manifest.outcome.stage == "load":  # no model to carry a label
                     labels = (*trace.manifest.labels, f"planted fault: {fault}")
                     trace.manifest = dataclasses.replace(trace.manifest, labels=labels)

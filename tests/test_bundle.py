@@ -6,15 +6,12 @@ import types
 
 import pytest
 import torch
-from safetensors.torch import load
 from torch import nn
 
 import workbench as wb
 from benchmarks.models import base, variant
 from tests.conftest import IDS, save
 from workbench.bundle import write_bundle
-from workbench.bundle.tensor_bytes import save as tensor_bytes
-from workbench.trace.schema import ITEM_BYTES
 
 PADDED = torch.tensor([IDS[0], [0] * 9 + IDS[1]])
 GREEDY = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
@@ -71,14 +68,6 @@ def test_it_needs_only_torch(tmp_path):
     good, bad = tmp_path / "good.zip", tmp_path / "bad.zip"
     assert_agrees(wb.compare(good, good))
     assert wb.compare(good, bad).verdict.module == "1"
-
-
-def test_the_stand_in_writes_safetensors():
-    tensors = {name: torch.arange(3).to(getattr(torch, name)) for name in ITEM_BYTES}
-    read = load(tensor_bytes(tensors))
-    for name, tensor in tensors.items():
-        assert read[name].dtype == tensor.dtype
-        assert read[name].float().tolist() == tensor.float().tolist()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "gpt_bigcode", "t5"])

@@ -1,6 +1,8 @@
 """The fingerprint level, filters, and choosing what fits."""
 
 import shutil
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +11,9 @@ import workbench as wb
 from benchmarks.faults import FAULTS
 from benchmarks.models import base, prompts, variant
 from tests.conftest import IDS, planted
+from workbench.engines import memory
 from workbench.trace.fingerprint import combine, fingerprint
-from workbench.trace.schema import Shard
+from workbench.trace.schema import Sequence, Shard
 from workbench.trace.shards import cut
 
 
@@ -87,15 +90,30 @@ def test_the_level_that_fits_is_chosen_and_said(monkeypatch):
         wb.capture(base("llama"), prompts=IDS, level="full")
 
 
-def test_weights_that_cannot_fit_are_refused_before_loading(checkpoint, monkeypatch):
-    from pathlib import Path
+@pytest.mark.parametrize(
+    ("settings", "tokens", "advice"),
+    [
+        ("dtype=bf16", 100, None),
+        ("dtype=fp32", 100, "layers=1"),
+        ("dtype=bf16", 500, "batch=1, a shorter prompt"),
+        ("dtype=bf16,attention=eager,batch=1", 150, "Use attention=sdpa"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused_before_loading(
+    checkpoint, monkeypatch, settings, tokens, advice
+):
+    monkeypatch.setattr(memory, "host_bytes", lambda: 490_000)
+    config, ids = wb.Config.parse(settings), (5,) * tokens
+    work = memory.pass_bytes(config, base("llama").config.to_dict(), [Sequence("", ids, ids)] * 2)
+    with pytest.raises(wb.UsageError, match=advice) if advice else nullcontext():
+        assert memory.require_memory(config, Path(checkpoint), 3, 0, work) is None
 
-    from workbench.engines import sizing
 
-    monkeypatch.setattr(sizing.os, "sysconf", lambda name: 700)
-    sizing.require_memory(wb.Config(dtype="bf16", device="cpu"), Path(checkpoint), 3)
-    with pytest.raises(wb.UsageError, match="layers=1"):
-        sizing.require_memory(wb.Config(dtype="fp32", device="cpu"), Path(checkpoint), 3)
+@pytest.mark.parametrize("limit", ["lots", "nan", "-1"])
+def test_a_size_limit_that_is_no_size_is_a_usage_error(monkeypatch, limit):
+    monkeypatch.setenv("WORKBENCH_MAX_TRACE_GIB", limit)
+    with pytest.raises(wb.UsageError, match="number of GiB"):
+        wb.capture(base("llama"), prompts=IDS)
 
 
 def test_a_narrow_output_that_cancels_is_no_proof_of_a_fault():

@@ -4,6 +4,7 @@ import pytest
 
 import workbench as wb
 from benchmarks.engine_cases import RIGS, checkpoint, traces
+from benchmarks.planting import planted_traces
 from tests.conftest import IDS
 
 pytestmark = pytest.mark.slow
@@ -36,6 +37,19 @@ def test_a_missing_reduction_has_no_other_culprit_and_shows_without_weights():
     a, planted = traces(RIGS["ranks"])
     assert len(wb.compare(a, planted["missing all reduce"]).findings) == 1
     verdict = wb.compare(a, planted["missing all reduce"], replay=False).verdict
+    assert (verdict.kind, verdict.module) == ("sharding", "model.layers.1.self_attn.o_proj")
+
+
+def test_a_fingerprint_is_no_larger_for_more_ranks_and_still_shows_them_parting():
+    rig, model = RIGS["ranks"], checkpoint("llama")
+    full, _ = traces(rig)
+    planted = planted_traces(rig.b, model, full, ["", "missing all reduce"], "fingerprint")
+    one = wb.capture(rig.a, model=model, follow=full, level="fingerprint")
+    assert planted[""].path.stat().st_size < 1.05 * one.path.stat().st_size
+    healthy = wb.compare(one, planted[""])
+    assert healthy.verdict.status in ("agree", "inconclusive")
+    assert healthy.table.error.notna().all() and healthy.table.error.max() < 0.1
+    verdict = wb.compare(one, planted["missing all reduce"]).verdict
     assert (verdict.kind, verdict.module) == ("sharding", "model.layers.1.self_attn.o_proj")
 
 

@@ -1,18 +1,23 @@
 import json
+import os
 import struct
+import sys
 import time
 import zipfile
+import zlib
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load
 
 import workbench as wb
 from benchmarks.models import base
 from tests.conftest import IDS, ROOT
 from workbench.base import files
-from workbench.trace import reader, shards, spool
+from workbench.base.text import dtype_name
+from workbench.trace import chunks, reader, shards, spool
 from workbench.trace.archive import seal
 from workbench.trace.schema import ITEM_BYTES, Module, Outcome, Record, Rows, Sequence, Shard, Step
 
@@ -23,7 +28,7 @@ def write(folder, tensors, prompt="x", close=True):
     writer = spool.Spool(folder)
     writer.note(step=STEP, modules=[Module("", "M", "")], sequences=[Sequence(prompt, (7,), (7,))])
     for n, tensor in enumerate(tensors):
-        content = (spool.dtype_name(tensor.dtype), tuple(tensor.shape), *writer.store(tensor))
+        content = (dtype_name(tensor.dtype), tuple(tensor.shape), *writer.store(tensor))
         writer.add(Record("", n, "out", "0", 0, n, None, *content))
     writer.flush()
     writer.close() if close else writer.wait()
@@ -66,6 +71,77 @@ def test_a_large_tensor_spans_chunks(tmp_path):
     assert torch.equal(trace.read_flat(record, len(value) - 20, len(value)), value[-20:])
 
 
+def test_chunks_are_what_zipfile_and_safetensors_read(tmp_path):
+    values = [torch.arange(3).to(getattr(torch, name)) for name in ITEM_BYTES]
+    values += [torch.rand(3 * 2**20), torch.rand(5, 2**15).T]  # past where space is reserved
+    read = {}
+    with zipfile.ZipFile(write(tmp_path, values).path) as archive:
+        assert archive.testzip() is None
+        for name in set(archive.namelist()) - {"manifest.json"}:
+            read |= load(archive.read(name))
+    assert (tmp_path / "trace").stat().st_size < sum(v.nbytes for v in values) + 5000
+    for key, value in enumerate(values):
+        assert read[str(key)].dtype == value.dtype
+        assert torch.equal(read[str(key)].float(), value.flatten().float())
+
+
+@pytest.mark.parametrize("packing", [None, zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_writing_to_what_was_read_changes_nothing_however_it_was_zipped(tmp_path, packing):
+    values = [torch.rand(2**17), torch.rand(7)]
+    trace = write(tmp_path, values)
+    if packing is not None:
+        trace = wb.Trace(edited(trace.path, lambda manifest: None, packing))
+    for record, value in zip(trace.records(), values):
+        trace.read(record).zero_()
+        assert torch.equal(trace.read(record), value)
+        assert torch.equal(wb.Trace(trace.path).read_flat(record, 3, len(value)), value[3:])
+
+
+def test_a_worker_without_zlib_ng_writes_the_same_checksums(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "zlib_ng.zlib_ng", None)
+        patch.setattr(chunks, "fastest_crc32", chunks.fastest_crc32.__wrapped__)
+        assert chunks.fastest_crc32() is zlib.crc32
+        trace = write(tmp_path, [torch.ones(2**17)])
+    assert chunks.fastest_crc32() is not zlib.crc32
+    assert trace.read(trace.records()[0]).sum() == 2**17
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"0": {"dtype": "F32", "shape": [4], "data_offsets": [8, 24]}},
+        {"0": {"dtype": "F32", "shape": [4], "data_offsets": [-8, 8]}},
+        {"0": {"dtype": "I32", "shape": [4], "data_offsets": [0, 16]}},
+        {"0": {"dtype": "F32", "shape": [4], "data_offsets": [0, 8]}},
+        {"0": 3},
+        2**60,
+    ],
+)
+def test_a_chunk_cannot_point_outside_itself(tmp_path, header):
+    text = json.dumps(header).encode()
+    chunk = struct.pack("<Q", header if header == 2**60 else len(text)) + text + bytes(16)
+    good = write(tmp_path, [torch.ones(4)])
+    with zipfile.ZipFile(good.path) as source, zipfile.ZipFile(tmp_path / "bad", "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name) if name.endswith("json") else chunk)
+    with pytest.raises(wb.UsageError, match="damaged"):
+        wb.Trace(tmp_path / "bad").read(good.records()[0])
+
+
+def test_a_trace_that_is_cut_while_open_is_an_error(tmp_path):
+    trace = write(tmp_path, [torch.ones(2**18)])
+    trace.read(trace.records()[0])
+    os.truncate(trace.path, 2**19)
+    with pytest.raises(wb.UsageError, match="truncated"):
+        trace.read(trace.records()[0])
+
+
+def test_only_its_owner_can_read_a_temporary_trace():
+    trace = wb.capture(base("llama"), prompts=IDS)
+    assert trace.path.stat().st_mode & 0o077 == 0
+
+
 def test_fused_shards_join_part_by_part():
     whole = torch.arange(24).reshape(2, 12)
     pieces = [shards.cut(whole, Shard(1, index, 2, (4, 1, 1))) for index in range(2)]
@@ -78,9 +154,9 @@ def saved(tmp_path):
     return wb.capture(base("llama"), prompts=IDS, new_tokens=2, out=tmp_path / "a.any").path
 
 
-def edited(path, change):
+def edited(path, change, packing=zipfile.ZIP_STORED):
     out = path.with_name("edited")
-    with zipfile.ZipFile(path) as source, zipfile.ZipFile(out, "w") as target:
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(out, "w", packing) as target:
         manifest = json.loads(source.read("manifest.json"))
         change(manifest)
         for name in source.namelist():

@@ -12,6 +12,7 @@ import torch
 
 from workbench.trace.fingerprint import fingerprint, top_logits
 from workbench.trace.reader import Trace
+from workbench.trace.rows import token_rows
 from workbench.trace.schema import Record
 
 BLOCK = 2**21  # elements handled at once, so that a long prompt's logits are never whole
@@ -28,10 +29,7 @@ class Token:
 
 
 def as_rows(tensor: torch.Tensor, record: Record) -> torch.Tensor:
-    """`[tokens, features]`. A tensor with no token axes is one row."""
-    axes = record.axes
-    moved = tensor.movedim(axes, tuple(range(len(axes)))) if axes else tensor
-    return moved.reshape(math.prod(tensor.shape[axis] for axis in axes), -1)
+    return token_rows(tensor, record.axes)
 
 
 def row_count(record: Record) -> int:
@@ -42,17 +40,6 @@ def row_width(record: Record, joined: bool = True) -> int:
     """The features of the model's own tensor, whatever form was kept of it."""
     pieces = record.shard.count if record.shard and joined else 1
     return (record.features or math.prod(record.shape) // row_count(record)) * pieces
-
-
-def read_rows(
-    trace: Trace, record: Record, start: int, stop: int, joined: bool = True
-) -> torch.Tensor:
-    if record.shard and joined:
-        return as_rows(trace.whole(record), record)[start:stop]
-    if record.axes != tuple(range(len(record.axes))):
-        return as_rows(trace.read(record), record)[start:stop]
-    width = math.prod(record.shape) // row_count(record)
-    return trace.read_flat(record, start * width, stop * width).reshape(-1, width)
 
 
 def blocks(rows: int, width: int) -> Iterator[tuple[int, int]]:
@@ -137,7 +124,7 @@ class Alignment:
             numbers = self.numbers(trace, record)
             rows = np.flatnonzero((numbers >= start) & (numbers < stop))
             if len(rows):
-                span = read_rows(trace, record, int(rows[0]), int(rows[-1]) + 1)
+                span = trace.read_rows(record, int(rows[0]), int(rows[-1]) + 1)
                 span = reduce(span) if reduce and record.form == "values" else span
                 whole_span = len(rows) == len(span)
                 parts.append(span if whole_span else span[torch.from_numpy(rows - rows[0])])

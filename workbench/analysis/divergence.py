@@ -19,7 +19,12 @@ from workbench.trace.schema import Record
 def norms(rows: torch.Tensor) -> torch.Tensor:
     """`[tokens, features]` to `[tokens]` in float64, safe from overflow and underflow."""
     quick = torch.linalg.vector_norm(rows, dim=-1).double()
-    if rows.dtype == torch.float64 or bool(((quick < 1e18) & (quick > 1e-15)).all()):
+    if rows.dtype == torch.float64 or not len(quick):
+        return quick
+    low, high = map(float, torch.aminmax(quick))
+    if low > 1e-15 and high < 1e18:
+        return quick
+    if high == 0 and not any(map(float, torch.aminmax(rows))):  # where two runs are the same
         return quick
     return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
 

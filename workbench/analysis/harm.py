@@ -38,8 +38,11 @@ class Harm:
 
 def kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
     """Per row, from log-probabilities `[tokens, vocabulary]`."""
-    terms = torch.where(log_p.isneginf(), 0.0, log_p.exp() * (log_p - log_q))
-    return terms.sum(-1).clamp(min=0)
+    terms = (log_p - log_q).mul_(log_p.exp())
+    kl = terms.sum(-1)
+    if bool(kl.isnan().any()):  # a token that p rules out adds nothing, whatever q gives it
+        kl = terms.masked_fill_(log_p.isneginf(), 0.0).sum(-1)
+    return kl.clamp(min=0)
 
 
 def is_looping(ids: Sequence[int]) -> bool:
@@ -74,7 +77,7 @@ def _whole(a: torch.Tensor, b: torch.Tensor, next_ids: torch.Tensor) -> list[tor
     target = next_ids.clamp(0, log_a.shape[1] - 1)[:, None]
     return [
         kl_divergence(log_a, log_b),
-        log_a.argmax(-1) == log_b.argmax(-1),
+        torch.from_numpy(log_a.numpy().argmax(-1) == log_b.numpy().argmax(-1)),  # far faster
         *(-log.gather(1, target)[:, 0] for log in (log_a, log_b)),
         *(log[:, 0].isnan() for log in (log_a, log_b)),  # a +inf or NaN spoils the whole row
     ]

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from workbench.analysis.align import blocks, read_rows, row_count, row_width
+from workbench.analysis.align import blocks, row_count, row_width
 from workbench.analysis.divergence import widen
 from workbench.analysis.tolerances import limits
 from workbench.trace.fingerprint import BOUNDS
@@ -79,7 +79,7 @@ class Ranges:
         rows, total = self.trace.rows(record), Extent()
         padding = rows.padding if rows else (False,)
         for start, stop in blocks(row_count(record), row_width(record, joined=False)):
-            values = read_rows(self.trace, record, start, stop, joined=False)
+            values = self.trace.read_rows(record, start, stop, joined=False)
             values = values[:, BOUNDS] if record.form == "fingerprint" else values
             total += _extent(values, padding[start:stop], start)
         return total

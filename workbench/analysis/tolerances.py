@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -43,6 +44,7 @@ SMALLEST_JUMP = 1e-3
 SUSPECT_JUMP = 4.0  # enough to be the first place to look
 
 _TF32 = 2**-11
+_COMPUTE_DTYPES: WeakKeyDictionary[Trace, str] = WeakKeyDictionary()
 
 
 def limits(dtype: str) -> torch.finfo:
@@ -57,13 +59,15 @@ def unit_roundoff(dtype: str) -> float:
 
 def compute_dtype(trace: Trace) -> str:
     """What most leaves really returned, which under autocast is not what the weights are."""
-    counts = Counter(
-        records[0].ran_in
-        for name, records in trace.sites.items()
-        if records[0].is_float and trace.modules[name].leaf
-    )
-    declared = trace.manifest.effective.get("dtype", "float32")
-    return counts.most_common(1)[0][0] if counts else declared
+    if trace not in _COMPUTE_DTYPES:  # it is asked for once a weight
+        counts = Counter(
+            records[0].ran_in
+            for name, records in trace.sites.items()
+            if records[0].is_float and trace.modules[name].leaf
+        )
+        declared = trace.manifest.effective.get("dtype", "float32")
+        _COMPUTE_DTYPES[trace] = counts.most_common(1)[0][0] if counts else declared
+    return _COMPUTE_DTYPES[trace]
 
 
 def roundoff(trace: Trace) -> float:

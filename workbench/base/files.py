@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -80,6 +81,16 @@ def move(source: Path, path: PathLike) -> None:
                 return os.replace(source, target)
         with replacing(path) as file:
             shutil.copyfileobj(finished, file, 2**22)
+
+
+def move_to_temporary(source: Path) -> Path:
+    """Move a file to a new name in the temporary folder, where only its owner can read it."""
+    # Not mkstemp's name: to rename over a file, even an empty one, ext4 first writes all data out.
+    target = Path(tempfile.gettempdir()) / f"workbench-{uuid.uuid4().hex}{source.suffix}"
+    source.chmod(0o600)
+    move(source, target)
+    target.chmod(0o600)  # a copy from another file system has the default mode
+    return target
 
 
 def write_text(path: PathLike, text: str) -> Path:

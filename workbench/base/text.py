@@ -52,3 +52,8 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [strict_json(item) for item in value]
     return value
+
+
+def dtype_name(dtype: object) -> str:
+    """`torch.float16` is `float16`."""
+    return str(dtype).removeprefix("torch.")

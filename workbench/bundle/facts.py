@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.base.text import dtype_name
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import checkpoint_digest, folder_at_hand, hub_revision
 from workbench.engines.tokens import tokenizer_digest
 from workbench.engines.torch_model import _tf32_is_on, main_dtype, model_config
 from workbench.trace.schema import Model, Module
-from workbench.trace.spool import dtype_name
 
 
 def _folder(name: str | None) -> Path | None:

@@ -11,7 +11,6 @@ from pathlib import Path
 PACKAGE = "workbench"
 _ROOT = Path(__file__).parents[2]
 _ALWAYS_THERE = {*sys.stdlib_module_names, "torch"}
-_STAND_INS = {"safetensors.torch": "workbench.bundle.tensor_bytes"}
 
 
 def private_name(module: str) -> str:
@@ -44,10 +43,6 @@ def _is_ours(module: str) -> bool:
     return module.partition(".")[0] == PACKAGE
 
 
-def _origin(statement: ast.ImportFrom) -> str:
-    return _STAND_INS.get(str(statement.module), str(statement.module))
-
-
 class _Shaker:
     def __init__(self) -> None:
         self.modules: dict[str, _Module] = {}
@@ -74,7 +69,7 @@ class _Shaker:
                         self.need(where, node.id)
                 continue
             alias = next(alias for alias in statement.names if _local(alias) == name)
-            origin = _origin(statement) if isinstance(statement, ast.ImportFrom) else alias.name
+            origin = str(statement.module) if isinstance(statement, ast.ImportFrom) else alias.name
             if _is_ours(origin):
                 module.imports.append(origin)
                 self.need(origin, alias.name)
@@ -95,7 +90,7 @@ def _source(module: _Module) -> str:
         if not _bound(statement) & module.needed:
             continue
         if isinstance(statement, ast.ImportFrom):
-            origin = _origin(statement)
+            origin = str(statement.module)
             names = [alias for alias in statement.names if _local(alias) in module.needed]
             origin = private_name(origin) if _is_ours(origin) else origin
             parts.append(ast.unparse(ast.ImportFrom(origin, names, 0)))

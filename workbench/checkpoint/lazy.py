@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.base.heap import trim_heap
 from workbench.checkpoint.weights import ALL, Weights
 
 _TILE = 2**23  # elements of a weight that are upcast at once
+_TRIMMED = 2**22  # elements of a weight whose tiles leave gaps in the heap worth giving back
 _KEPT_BYTES = 2**20  # smaller weights, such as a norm's, are read once
 
 
@@ -147,12 +149,19 @@ class LazyModel:
             # 16-bit matmul on a CPU is many times faster this way round.
             weight = weight.contiguous() if weight.element_size() == 2 else weight
             return nn.functional.linear(x.to(weight.dtype), weight, bias)
-        parts = []
-        for rows in tiles(weight_shape(module)):
+        shape, result = weight_shape(module), None
+        for rows in tiles(shape):
+            if math.prod(shape) >= _TRIMMED:
+                trim_heap()
             weight = self._cast(key, self.weights.read(key, rows))
             x = x.to(weight.dtype)
-            parts.append(nn.functional.linear(x, weight, None if bias is None else bias[rows]))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+            part = nn.functional.linear(x, weight, None if bias is None else bias[rows])
+            if len(weight) == shape[0]:
+                return part
+            result = part.new_empty((*x.shape[:-1], shape[0])) if result is None else result
+            result[..., rows] = part
+        assert result is not None
+        return result
 
     def _lookup(self, name: str, ids: torch.Tensor) -> torch.Tensor:
         table = self.weights.read(name)

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
 from torch import nn
 
+from workbench.base.text import dtype_name
 from workbench.checkpoint.lazy import OnDemand
 from workbench.trace.fingerprint import fixed_noise
+from workbench.trace.rows import row_blocks
 from workbench.trace.schema import Sketch
-from workbench.trace.spool import dtype_name
 
 _PROJECTIONS = 8
 _TILE = 2**20
@@ -34,15 +36,24 @@ def sketch_parts(
     width = shape[-1] if math.prod(shape[:-1]) >= _FEWEST_ROWS else 1
     sums = []
     for part in parts:
-        right = fixed_noise(1, width)[0].to(part.device)
-        matrix = part.reshape(-1, width)
-        tiles = [matrix] if part.dtype == torch.float32 else matrix.split(max(1, _TILE // width))
-        with torch.autocast("cuda" if part.is_cuda else "cpu", enabled=False):
-            sums.append(torch.cat([torch.mv(tile.float(), right) for tile in tiles]).cpu())
-    rows = torch.cat(sums).double()
-    values = fixed_noise(_PROJECTIONS, len(rows), seed=1).double() @ rows
-    finite = bool(values.isfinite().all())
-    return Sketch(dtype_name(part.dtype), shape, tuple(values.tolist()) if finite else None, buffer)
+        right, matrix = _right(width, part.device), part.reshape(-1, width)
+        for tile in [matrix] if part.dtype == torch.float32 else row_blocks(matrix, _TILE):
+            # Autocast leaves a call with `out` alone.
+            sums.append(torch.mv(tile.float(), right, out=right.new_empty(tile.shape[0])))
+    rows = (sums[0] if len(sums) == 1 else torch.cat(sums)).cpu().double()
+    values = tuple(torch.mv(_left(rows.shape[0]), rows).tolist())
+    finite = all(map(math.isfinite, values))
+    return Sketch(dtype_name(part.dtype), shape, values if finite else None, buffer)
+
+
+@lru_cache(maxsize=64)
+def _right(width: int, device: torch.device) -> torch.Tensor:
+    return fixed_noise(1, width)[0].to(device)
+
+
+@lru_cache(maxsize=16)
+def _left(rows: int) -> torch.Tensor:
+    return fixed_noise(_PROJECTIONS, rows, seed=1).double()
 
 
 def sketch_model(model: nn.Module) -> dict[str, Sketch]:

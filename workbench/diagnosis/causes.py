@@ -7,7 +7,7 @@ import torch
 from workbench.analysis import tolerances as t
 from workbench.analysis.align import as_rows
 from workbench.analysis.findings import Finding, at_module, at_row
-from workbench.base.text import number, percent
+from workbench.base.text import dtype_name, number, percent
 from workbench.checkpoint.lazy import tiles
 from workbench.checkpoint.weights import CheckpointWeights
 from workbench.diagnosis.cases import build_case, computed_rows, faulty_rows, rank_at_fault
@@ -17,7 +17,6 @@ from workbench.diagnosis.pinning import Pair
 from workbench.diagnosis.replay import Judgement, Replay
 from workbench.diagnosis.sharding import wrong_reduction
 from workbench.trace.schema import PRIMARY, Record
-from workbench.trace.spool import dtype_name
 
 _MOST_EXPLAINED = 8  # faults of one side; each later one is reported without an explanation
 _REPRODUCED = 0.5  # of the error is left, at most, when a rerun in fewer bits matches

@@ -93,19 +93,19 @@ class Measurer:
                 )
                 actual, expected = actual.gather(1, ours[1]), expected.gather(1, theirs[1])
                 counted = counted & (ours[0] == theirs[0]).all(-1)
-            errors, raw = row_errors(
-                actual, expected, self.tiny, self._least(pair.record, expected[counted])
-            )
+            least = self._least(pair.record, expected, counted)
+            errors, raw = row_errors(actual, expected, self.tiny, least)
             measured.append(Measured(pair.record, errors * counted, raw[counted]))
         if pairs[0].record.io == "out":
             self._scores = floats
         return measured
 
-    def _least(self, record: Record, expected: torch.Tensor) -> float:
+    def _least(self, record: Record, expected: torch.Tensor, counted: torch.Tensor) -> float:
         """A narrow row can cancel to nothing. Its scale is then that of the site's other rows."""
-        if expected.shape[1] >= t.FEW_FEATURES or not len(expected):
+        if expected.shape[1] >= t.FEW_FEATURES or not bool(counted.any()):
             return 0.0
-        size = float(norms(widen(expected).nan_to_num(0.0, 0.0, 0.0)).square().mean().sqrt())
+        rows = widen(expected[counted]).nan_to_num(0.0, 0.0, 0.0)
+        size = float(norms(rows).square().mean().sqrt())
         return self._scales.setdefault((record.module, record.io, record.slot), size)
 
     def _choices(self, pair: Pair, scores: list[Pair]) -> Measured:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.base.heap import HeapTrimmer
+from workbench.base.text import dtype_name
 from workbench.checkpoint.lazy import (
     LazyModel,
     is_linear,
@@ -29,7 +31,6 @@ from workbench.recording.slots import is_activation, map_arguments, map_tensors
 from workbench.runner.progress import progress_bar
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT, Record
-from workbench.trace.spool import dtype_name
 
 _STEPS_AHEAD = 16
 
@@ -64,6 +65,7 @@ class PinnedRun:
         self._calls: Counter[str] = Counter()
         self._open: list[int] = []
         self._ahead: dict[tuple[str, int], torch.Tensor] = {}
+        self._trim = HeapTrimmer()
         self._noise = torch.Generator().manual_seed(self.seed)
         self._watcher = OperationWatcher(self.lazy.model, self.watch)
         stepper = Stepper(self.lazy.model, self.lazy.device, declared_kv_dtype(self.trace))
@@ -141,6 +143,7 @@ class PinnedRun:
             return None
         if name.rpartition(".")[2].isdigit():
             self._progress("replaying", self._step, len(self.trace.manifest.steps))
+            self._trim()
         return self._pin(name, "in", partial(map_arguments, args, kwargs))
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
@@ -189,7 +192,7 @@ class PinnedRun:
         computed: torch.Tensor | None = None,
     ) -> torch.Tensor:
         paused, self._watcher.paused = self._watcher.paused, True
-        value = recorded.to(dtype, copy=True)
+        value = recorded.to(dtype)
         if record.is_float and not bool(value.sum(dtype=torch.float32).isfinite()):
             # Go on with what the value should have been, or else with zero: NaN would spread
             # through the attention to every token, padded rows' included.
@@ -198,7 +201,7 @@ class PinnedRun:
             value = torch.where(keep, value, sound.nan_to_num(0.0, 0.0, 0.0))
         if self.jitter and record.is_float and dtype_name(dtype) in ("float32", "float64"):
             noise = torch.rand(value.shape, generator=self._noise, dtype=dtype) * 2 - 1
-            value *= 1 + self.jitter * noise
+            value = value * (1 + self.jitter * noise)
         value = value.to(self.lazy.device)
         value.pinned_as = (record.data, value._version)  # type: ignore[attr-defined]
         self._watcher.paused = paused

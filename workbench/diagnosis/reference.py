@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +93,7 @@ class Reference:
         self.sides, self.traces, self.device = sides, traces, device
         self.folders = {name: checkpoint_of(side, traces[name]) for name, side in sides.items()}
         self._pristine = cache(self._builder())
-        skeleton = self._pristine("eager")
+        self.skeleton = skeleton = self._pristine("eager")
         self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
         self._kept_wide = [
             *(getattr(skeleton, "_keep_in_fp32_modules", None) or ()),
@@ -106,7 +106,8 @@ class Reference:
             for name, side in sides.items()
             if side.module is not None and not side.is_reference
         }
-        self.weights = {name: _Chosen(self._chooser(name)) for name in sides}
+        self._same: Callable[..., bool] = cache(self._same_weight)
+        self.weights = {name: _Chosen(partial(self._choose, name)) for name in sides}
 
     def _builder(self) -> Callable[[str], nn.Module]:
         from transformers import PreTrainedModel
@@ -160,25 +161,21 @@ class Reference:
             )
         return bool((a or b) and self.own("a", name) and self.own("b", name))
 
-    def _chooser(self, side: SideName) -> Callable[[str], Weights | None]:
+    def _same_weight(self, x: Weights, y: Weights, name: str) -> bool:
         via = {getattr(torch, compute_dtype(trace)) for trace in self.traces.values()}
+        return x is y or same_up_to_storage(x, y, name, self.shapes[name], via)
 
-        def same(x: Weights, y: Weights, name: str) -> bool:
-            return x is y or same_up_to_storage(x, y, name, self.shapes[name], via)
-
-        def choose(name: str) -> Weights | None:
-            a, b, own = self.own("a", name), self.own("b", name), self.own(side, name)
-            right = a or b
-            if a is None or b is None:
-                return right
-            if self.is_requantised(name) or same(a, b, name):
-                return own  # its own rounding of the weight is no fault
-            stored = self.files.get("a") or self.files.get("b")
-            if a is self.live.get("a") and stored and stored.has(name) and same(stored, b, name):
-                return b  # the checkpoint sides with B, so it is A that was changed
-            return right
-
-        return choose
+    def _choose(self, side: SideName, name: str) -> Weights | None:
+        """Where the weight that this side is judged on comes from."""
+        a, b = self.own("a", name), self.own("b", name)
+        if a is None or b is None:
+            return a or b
+        if self.is_requantised(name) or self._same(a, b, name):
+            return self.own(side, name)  # its own rounding of the weight is no fault
+        stored = self.files.get("a") or self.files.get("b")
+        if a is self.live.get("a") and stored and stored.has(name) and self._same(stored, b, name):
+            return b  # the checkpoint sides with B, so it is A that was changed
+        return a
 
     def model(
         self,

@@ -101,10 +101,9 @@ class Replay:
         ).run()
 
     def judge(self) -> dict[str, Judgement]:
-        screen = self.model(torch.float32)
         longest = max(len(s.prompt_ids) for s in self.trace.manifest.sequences)
-        if longest > _LONGEST_EAGER and _fusable(screen):
-            screen = self.model(torch.float32, self.attention)
+        fused = longest > _LONGEST_EAGER and _fusable(self.reference.skeleton)
+        screen = self.model(torch.float32, self.attention if fused else "eager")
         known = {name for name, _ in screen.model.named_modules()} - screen.unknown
         # A parent can't be judged either, if a child without weights was not recorded.
         known -= {_recorded_ancestor(self.trace, name) for name in screen.unknown}
@@ -241,11 +240,11 @@ def _recorded_ancestor(trace: Trace, name: str) -> str:
     return name
 
 
-def _fusable(lazy: LazyModel) -> bool:
+def _fusable(model: torch.nn.Module) -> bool:
     """Whether fused attention computes what this model's eager code does.
 
     Fused attention needs no memory for the scores, so it screens long prompts far faster. It has no
     form for a cap on the scores or for sinks, and some versions drop those without a word.
     """
     extras = ("attn_logit_softcapping", "sinks")
-    return not any(getattr(m, n, None) is not None for m in lazy.model.modules() for n in extras)
+    return not any(getattr(m, n, None) is not None for m in model.modules() for n in extras)

@@ -18,13 +18,12 @@ from workbench.analysis.findings import Finding
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, replacing, writable, write_text
 from workbench.base.privacy import Scrubber
-from workbench.base.text import module_name
+from workbench.base.text import dtype_name, module_name
 from workbench.checkpoint.lazy import LazyModel
 from workbench.diagnosis import reproducer_script
 from workbench.diagnosis.investigation import Investigation
 from workbench.diagnosis.replay import Replay
 from workbench.trace.schema import PRIMARY
-from workbench.trace.spool import dtype_name
 
 Tensors = dict[str, torch.Tensor]
 Call = tuple[tuple[Any, ...], dict[str, Any]]

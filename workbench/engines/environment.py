@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -28,8 +29,8 @@ def _first_match(path: str, pattern: str) -> str | None:
     return match.group(1) if match else None
 
 
-def describe_environment(gpus: bool = True) -> dict[str, str]:
-    """With `gpus` off, CUDA is left alone, so that a notebook gains no CUDA context."""
+@cache
+def _software_and_cpu() -> dict[str, str]:
     facts = {
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
@@ -41,6 +42,12 @@ def describe_environment(gpus: bool = True) -> dict[str, str]:
             facts[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
+    return facts
+
+
+def describe_environment(gpus: bool = True) -> dict[str, str]:
+    """With `gpus` off, CUDA is left alone, so that a notebook gains no CUDA context."""
+    facts = dict(_software_and_cpu())
     if gpus and torch.cuda.is_available():
         cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
         facts["gpu"] = "; ".join(

@@ -13,6 +13,7 @@ from workbench.base.errors import UsageError, one_line, suggest
 from workbench.base.text import listing
 from workbench.checkpoint.gptq import Scheme, read_scheme
 from workbench.checkpoint.locate import download
+from workbench.engines.memory import gpu_bytes, require_memory
 from workbench.engines.task import Progress
 from workbench.engines.transformers_engine import TransformersEngine, require_device
 
@@ -68,7 +69,7 @@ def _obstacle(kernel: Any, scheme: Scheme, device: str, dtype: Any) -> str | Non
 
 
 class GptqModelEngine(TransformersEngine):
-    def load(self, progress: Progress) -> None:
+    def load(self, progress: Progress, work: int = 0) -> None:
         config = self.config
         progress("loading", 0, 1)
         gptqmodel = _import_gptqmodel()
@@ -77,9 +78,10 @@ class GptqModelEngine(TransformersEngine):
         if not getattr(self.model_config, "quantization_config", None):
             if config.kernel:
                 raise RuntimeError(f"kernel={config.kernel} needs a quantised checkpoint.")
-            return super().load(progress)
+            return super().load(progress, work)
         require_device(config.device)
         folder = download(self.name, self.hub.get("revision"), self.hub.get("token"))
+        require_memory(config, folder, self.depth, gpu_bytes(config), work)
         dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
         placement = self._placement() or {"device": "cpu"}
         if str(placement.get("device_map")).startswith("cuda"):

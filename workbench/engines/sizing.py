@@ -1,32 +1,32 @@
-"""Before a run: how much disk and memory it needs, and which level fits."""
+"""Before a run: how much disk its trace needs, and which level fits."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 import shutil
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import dimension
-from workbench.checkpoint.files import TensorFiles
 from workbench.config.selection import Selection
 from workbench.config.settings import Config
 from workbench.engines.task import Task
-from workbench.trace.schema import DEFAULT_LIMIT_GIB, ITEM_BYTES, Sequence
+from workbench.trace.limit import limit_gib
+from workbench.trace.schema import ITEM_BYTES, Sequence
 
 _FINGERPRINT_BYTES = 800  # for each layer and token: some 16 tensors of 11 float32
 _SIDES = 2  # the other side's trace needs as much room
-_STORED_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I32": 4, "I64": 8}
 
 
 def size_words(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def item_bytes(config: Config, model: Mapping[str, Any]) -> int:
+    return ITEM_BYTES.get(str(model.get("dtype")) if config.dtype == "auto" else config.dtype, 4)
 
 
 def trace_bytes(model: Mapping[str, Any], task: Task, tokens: int, item: int, level: str) -> int:
@@ -53,11 +53,9 @@ def fitted(
     if low >= longest:
         raise UsageError(f"only_tokens selects nothing: there are at most {longest} positions.")
     tokens = len(sequences) * min(longest, high - low + 1)
-    dtype = str(model.get("dtype")) if config.dtype == "auto" else config.dtype
-    limit = float(os.environ.get("WORKBENCH_MAX_TRACE_GIB") or DEFAULT_LIMIT_GIB) * 2**30
-    room = min(shutil.disk_usage(folder).free / _SIDES, limit)
+    room = min(shutil.disk_usage(folder).free / _SIDES, limit_gib() * 2**30)
     needs = {
-        level: trace_bytes(model, task, tokens, ITEM_BYTES.get(dtype, 4), level)
+        level: trace_bytes(model, task, tokens, item_bytes(config, model), level)
         for level in ("full", "fingerprint")
     }
     facts = f"A full trace would take about {size_words(needs['full'])}, and {size_words(room)} fit"
@@ -67,25 +65,3 @@ def fitted(
             return dataclasses.replace(task, level=level), [f"fingerprint level: {facts}"] * reduced
     option = "--level fingerprint" if needs["fingerprint"] <= room else "--only-tokens 0-63"
     raise UsageError(f"{facts} here. Add {option} or --only-layers, or point TMPDIR at more space.")
-
-
-def require_memory(config: Config, folder: Path | None, layers: int | None) -> None:
-    """Refuse weights that cannot fit even if all memory were free. `layers` is the checkpoint's."""
-    if folder is None or config.args:  # arguments may offload, quantise, or use other nodes
-        return
-    needed = 0.0
-    for entry in TensorFiles(folder).entries.values():
-        is_float = "F" in entry.dtype and config.dtype != "auto" and "F8" not in entry.dtype
-        item = ITEM_BYTES[config.dtype] if is_float else _STORED_BYTES.get(entry.dtype, 1)
-        needed += torch.Size(entry.shape).numel() * item
-    each = needed / (layers or 1)
-    needed = each * (config.layers or layers or 1)
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if config.device != "cpu":
-        cards = range(torch.cuda.device_count())
-        total += sum(torch.cuda.get_device_properties(card).total_memory for card in cards)
-    if needed > total:
-        raise UsageError(
-            f"The weights take about {size_words(needed)}, and this machine has {size_words(total)}"
-            f" of memory. Add layers={max(1, int(total / 2 // each))} to both sides."
-        )

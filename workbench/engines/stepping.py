@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,7 +82,7 @@ def takes_cache(model: nn.Module) -> bool:
 
 def input_device(model: nn.Module) -> torch.device:
     """Where token ids go. A model spread over several GPUs moves values on by itself."""
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = itertools.chain(model.parameters(), model.buffers())
     return next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
 
 

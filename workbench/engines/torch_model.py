@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.base.text import dtype_name
 from workbench.checkpoint.locate import checkpoint_digest, folder_at_hand, hub_revision
 from workbench.checkpoint.sketch import sketch_model
 from workbench.config.settings import Config
@@ -18,6 +19,7 @@ from workbench.engines import tokens
 from workbench.engines.environment import describe_environment
 from workbench.engines.generation import Batch, Generator
 from workbench.engines.interventions import find_modules, keep_in_fp32, replaced
+from workbench.engines.memory import pass_bytes
 from workbench.engines.sizing import fitted
 from workbench.engines.stepping import input_device, kv_storage_dtype, takes_cache
 from workbench.engines.task import Progress, Task
@@ -26,7 +28,7 @@ from workbench.recording.operations import OperationWatcher
 from workbench.recording.recorder import Recorder
 from workbench.recording.sink import Sink
 from workbench.trace.schema import Model, Sequence, Step
-from workbench.trace.spool import Spool, dtype_name
+from workbench.trace.spool import Spool
 
 # Given a task and this model's dtype, attention and device: a sound model to borrow modules from.
 Donor = Callable[[Task, torch.dtype, str, torch.device], nn.Module]
@@ -93,8 +95,8 @@ class TorchModel:
         facts = describe_model(name, model_config(self.model), self.tokenizer)
         return dataclasses.replace(facts, live=True)
 
-    def load(self, progress: Progress) -> None:
-        """Set `self.model`."""
+    def load(self, progress: Progress, work: int = 0) -> None:
+        """Set `self.model`. `work` is the bytes that a pass will need beside it."""
         raise NotImplementedError
 
     def run(self, task: Task, spool: Spool, progress: Progress) -> None:
@@ -111,7 +113,7 @@ class TorchModel:
         spool.note(model=facts, sequences=sequences, detail=task.detail())
         self.sink = Sink(spool, task.level, task.filters)
         if not self.loaded:
-            self.load(progress)
+            self.load(progress, pass_bytes(self.config, facts.config, sequences))
             self.loaded = True
             spool.note(model=self.describe())
         labels += [*getattr(self.model, "workbench_labels", ()), *([FP8_LABEL] if kv_dtype else [])]

@@ -15,7 +15,7 @@ from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import folder_at_hand
 from workbench.checkpoint.skeleton import auto_class, keep_first_layers
 from workbench.config.settings import Config
-from workbench.engines.sizing import require_memory
+from workbench.engines.memory import gpu_bytes, require_memory
 from workbench.engines.task import Progress
 from workbench.engines.tensor_parallel import join_ranks, require_splittable
 from workbench.engines.tokens import load_tokenizer
@@ -70,12 +70,13 @@ class TransformersEngine(TorchModel):
         facts = describe_model(self.name, config, self.tokenizer, self.hub.get("revision"))
         return dataclasses.replace(facts, missing_weights=self.missing)
 
-    def load(self, progress: Progress) -> None:
+    def load(self, progress: Progress, work: int = 0) -> None:
         config = self.config
         model_config = self.model_config
         self._check_attention_name()
         require_device(config.device)
-        require_memory(config, folder_at_hand(self.name, self.hub.get("revision")), self.depth)
+        folder = folder_at_hand(self.name, self.hub.get("revision"))
+        require_memory(config, folder, self.depth, gpu_bytes(config), work)
         progress("loading", 0, 1)
         options = {"attn_implementation": config.attention} if config.attention else {}
         self.model, report = auto_class(model_config).from_pretrained(

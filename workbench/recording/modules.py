@@ -30,7 +30,8 @@ def describe(model: nn.Module) -> list[Module]:
     parents = {name.rpartition(".")[0] for name in modules if name != ROOT}
     described = []
     for name, module in modules.items():
-        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        held = (*module._parameters.values(), *module._buffers.values())
+        own = [tensor for tensor in held if tensor is not None]
         stack, layer = block_of(name)
         described.append(
             Module(

@@ -15,9 +15,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
+from workbench.base.text import dtype_name
 from workbench.recording.modules import hookable
 from workbench.trace.schema import Operation
-from workbench.trace.spool import dtype_name
 
 _PLUMBING = tuple(str(Path(p).parent) + "/" for p in (torch.__file__, Path(__file__).parent))
 _MOST_OPERATIONS = 20_000

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from workbench.base.heap import HeapTrimmer
 from workbench.recording.layout import Split, inherited_shard, linear_split, token_axes
 from workbench.recording.modules import hookable
 from workbench.recording.sink import Sink
@@ -60,6 +61,7 @@ class Recorder:
         self._stored: dict[int, _Seen] = {}
         self._grids: dict[str, tuple[int, ...]] = {}
         self._step = self._run = 0
+        self._trim = HeapTrimmer()
 
     def __enter__(self) -> Recorder:
         # First in and last out, so that a hook of the user's counts as part of its module.
@@ -106,6 +108,7 @@ class Recorder:
         stack, layer = block_of(name)
         if name in (ROOT, f"{stack}.{layer}"):  # a crash then loses at most the open block
             self._spool.flush()
+            self._trim()
 
     def _record(self, io: Literal["in", "out"], slot: str, tensor: torch.Tensor) -> torch.Tensor:
         call = self._stack[-1]

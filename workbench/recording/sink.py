@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from workbench.base.errors import UsageError, suggest
+from workbench.base.text import dtype_name
 from workbench.config.selection import Selection
-from workbench.trace.fingerprint import fingerprint, row_blocks, top_logits
+from workbench.trace.fingerprint import fingerprint, top_logits
+from workbench.trace.rows import row_blocks, token_rows
 from workbench.trace.schema import PRIMARY, ROOT, TOP, Module, Record, Rows, Step, block_of
-from workbench.trace.spool import Spool, dtype_name
+from workbench.trace.spool import Spool
 
 _REDUCED_AT_ONCE = 2**22  # elements
 
@@ -24,11 +26,11 @@ class Sink:
     ) -> None:
         self.spool, self._level, self._selection = spool, level, Selection(**filters or {})
         self._windows: dict[str, tuple[tuple[int, ...], tuple[int, int] | None]] = {}
-        self._order = 0
+        self._keeps_all, self._order = not filters, 0
         self.wants = cache(self._wants)
 
     def _selects(self, name: str) -> bool:
-        return self._selection.selects(name, block_of(name)[1])
+        return self._keeps_all or self._selection.selects(name, block_of(name)[1])
 
     def _wants(self, name: str, io: str) -> bool:
         """Whatever the filters, the logits are kept, and so is what goes in and out of each block:
@@ -83,27 +85,30 @@ class Sink:
         if self._level != "fingerprint" or not tensor.is_floating_point():
             return self._add(tensor, same_as, facts)
         axes = facts["axes"]
-        features = tensor.numel() // math.prod(tensor.shape[axis] for axis in axes)
+        features = math.prod([size for axis, size in enumerate(tensor.shape) if axis not in axes])
         facts.update(axes=(0,), features=features, source_dtype=dtype_name(tensor.dtype))
+        facts["form"] = "fingerprint"
         is_logits = (facts["module"], facts["io"], facts["slot"]) == (ROOT, "out", PRIMARY)
         if same_as is not None and not is_logits:
-            return self._add(tensor, same_as, {**facts, "form": "fingerprint"})
-        rows = tensor.movedim(axes, tuple(range(len(axes)))).reshape(-1, features)
+            return self._add(tensor, same_as, facts)
+        rows = token_rows(tensor, axes)
         if is_logits:
             self._add(top_logits(rows), None, {**facts, "slot": TOP, "form": "top_logits"})
         if same_as is None:
             blocks = row_blocks(rows, _REDUCED_AT_ONCE)
             parts = [fingerprint(block, facts["shard"]) for block in blocks]
             rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return self._add(rows, same_as, {**facts, "form": "fingerprint"})
+        return self._add(rows, same_as, facts)
 
     def _add(self, tensor: torch.Tensor, same_as: Record | None, facts: dict[str, Any]) -> Record:
         if same_as is None:
-            content = (dtype_name(tensor.dtype), tuple(tensor.shape), *self.spool.store(tensor))
+            dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+            data, chunks = self.spool.store(tensor, fresh="form" in facts)
         else:
-            content = (same_as.dtype, same_as.shape, same_as.data, same_as.chunks)
-        facts.update(zip(("dtype", "shape", "data", "chunks"), content), order=self._order)
-        record = Record(**facts)
+            dtype, shape, data, chunks = same_as.dtype, same_as.shape, same_as.data, same_as.chunks
+        record = Record(
+            dtype=dtype, shape=shape, data=data, chunks=chunks, order=self._order, **facts
+        )
         self._order += 1
         self.spool.add(record)
         return record

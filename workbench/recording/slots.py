@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from workbench.base.text import dtype_name
 from workbench.trace.schema import ITEM_BYTES, PRIMARY
-from workbench.trace.spool import dtype_name
 
 Visit = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -44,6 +44,8 @@ def _walk(item: Any, path: str, visit: Visit, seen: list[str]) -> Any:
 def map_arguments(
     args: tuple[Any, ...], kwargs: dict[str, Any], visit: Visit
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):  # most calls
+        return (visit(PRIMARY, args[0]),), kwargs
     merged = map_tensors({**dict(enumerate(args)), **kwargs}, visit)
     return tuple(merged[i] for i in range(len(args))), {name: merged[name] for name in kwargs}
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from workbench.base.errors import UsageError
-from workbench.base.files import PathLike
+from workbench.base.files import PathLike, move_to_temporary
 from workbench.config.settings import Config
 from workbench.engines.task import Progress, Task
 from workbench.engines.tensor_parallel import rank_environment
@@ -21,7 +21,8 @@ from workbench.engines.torch_model import Donor, TorchModel
 from workbench.runner.outcome import attempt, from_exit
 from workbench.runner.process import WorkerProcess
 from workbench.runner.progress import progress_bar
-from workbench.trace.archive import seal
+from workbench.trace.archive import read_journal, seal
+from workbench.trace.condense import condense
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Outcome
 from workbench.trace.spool import Spool
@@ -52,17 +53,16 @@ class Session:
         spools = Path(tempfile.mkdtemp(dir=self.folder))
         with progress_bar(self.title) as progress:
             outcome = self._execute(task, spools, progress)
-        path = out
-        if path is None:
-            descriptor, path = tempfile.mkstemp(prefix="workbench-", suffix=".zip")
-            os.close(descriptor)
-        try:
-            seal(spools, path, self.config.pairs(), outcome, self.config.tp)
-        except BaseException:
-            if out is None:
-                Path(path).unlink(missing_ok=True)
-            raise
-        return Trace(path, temporary=out is None)
+        sealed = spools / "trace.zip"
+        several = self.config.tp > 1 and outcome.status == "ok"
+        if several and read_journal(spools, 0)["detail"]["level"] == "fingerprint":
+            seal(spools, spools / "ranks.zip", self.config.pairs(), outcome, self.config.tp)
+            condense(Trace(spools / "ranks.zip"), spools / "condensed", out or sealed)
+        else:
+            seal(spools, out or sealed, self.config.pairs(), outcome, self.config.tp)
+        if out is not None:
+            return Trace(out)
+        return Trace(move_to_temporary(sealed), temporary=True, verify=False)
 
     def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
         raise NotImplementedError

@@ -1,64 +1,104 @@
 """Append safetensors chunks to a zip file, straight from the tensors' memory.
 
-The safetensors library would first copy each chunk into one string of bytes, and a full capture is
-bound by such copies. Reading goes through the library, which also checks this writer.
+A full capture is bound by passes over its bytes. The safetensors library would add one, to copy
+each chunk into a string, and `zipfile` has no way to take a faster checksum.
 """
 
 from __future__ import annotations
 
 import ctypes
+import importlib
 import json
+import os
 import struct
 import zipfile
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from workbench.trace.schema import ITEM_BYTES
+from workbench.base.text import dtype_name
+from workbench.trace.schema import SAFETENSORS_DTYPES
 
-_CODES = {
-    "bool": "BOOL",
-    "uint8": "U8",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "bfloat16": "BF16",
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-}
+HEADER_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 64  # of a chunk's data in the file, so that a reader can map it
+_PADDING = struct.Struct("<HH")  # an extra field of a zip member: its kind and its length
+_RESERVED_AHEAD = 2**26  # bytes
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+@cache
+def fastest_crc32() -> Callable[[Any, int], int]:
+    """zlib-ng's is four times as fast. An engine's environment may not have it."""
+    try:
+        return importlib.import_module("zlib_ng.zlib_ng").crc32
+    except ImportError:
+        return zlib.crc32
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous host tensor, valid for as long as the tensor lives."""
+    size = tensor.numel() * tensor.element_size()
+    array = _any_length().from_address(tensor.data_ptr())
+    return memoryview(array).cast("B")[:size]
+
+
+@cache
+def _any_length() -> Any:
+    """One array type for all sizes, since making a type takes longer than writing a small chunk."""
+    return ctypes.c_ubyte * 2**40
 
 
 class ChunkFile:
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb")
         self._archive = zipfile.ZipFile(self._file, "w")
+        self._reserved = _RESERVED_AHEAD // 8  # a small trace is not worth it
 
     def append(self, name: str, tensors: dict[str, torch.Tensor]) -> tuple[int, int]:
-        """Write flat, contiguous host tensors. Returns where the chunk's bytes lie in the file."""
-        entries, end = {}, 0
-        widest_first = sorted(tensors.items(), key=lambda item: -item[1].element_size())
-        for key, tensor in widest_first:
-            dtype = dtype_name(tensor.dtype)
-            start, end = end, end + len(tensor) * ITEM_BYTES[dtype]
+        """Write contiguous host tensors as flat ones. Returns where the chunk lies in the file."""
+        entries, parts, end = {}, [], 0
+        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+            parts.append(memory_of(tensor))
+            start, end = end, end + len(parts[-1])
             entries[key] = {
-                "dtype": _CODES[dtype],
-                "shape": [len(tensor)],
+                "dtype": SAFETENSORS_DTYPES[dtype_name(tensor.dtype)],
+                "shape": [tensor.numel()],
                 "data_offsets": [start, end],
             }
         header = json.dumps(entries).encode()
-        header += b" " * (-len(header) % 8)
-        with self._archive.open(name, "w") as member:
-            offset = self._file.tell()
-            member.write(struct.pack("<Q", len(header)) + header)
-            for _, tensor in widest_first:
-                size = len(tensor) * tensor.element_size()
-                member.write(memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr())))
+        header += b" " * (-(HEADER_LENGTH.size + len(header)) % _ALIGNMENT)
+        return self._add_member(name, [HEADER_LENGTH.pack(len(header)) + header, *parts])
+
+    def _add_member(self, name: str, parts: list[Any]) -> tuple[int, int]:
+        member, crc32 = zipfile.ZipInfo(name), fastest_crc32()
+        member.external_attr = 0o600 << 16
+        member.header_offset, member.CRC = self._archive.start_dir, 0
+        member.file_size = member.compress_size = sum(map(len, parts))
+        for part in parts:
+            member.CRC = crc32(part, member.CRC)
+        self._reserve(member.header_offset + member.file_size)
+        gap = -(member.header_offset + len(member.FileHeader()) + _PADDING.size) % _ALIGNMENT
+        member.extra = _PADDING.pack(0xA11E, gap) + bytes(gap)
+        offset = member.header_offset + self._file.write(member.FileHeader())
+        member.extra = b""  # the index needs none
+        self._file.writelines(parts)
         self._file.flush()
-        return offset, 8 + len(header) + end
+        self._archive.filelist.append(member)
+        self._archive.start_dir = offset + member.file_size
+        return offset, member.file_size
+
+    def _reserve(self, end: int) -> None:
+        """Space that is set aside in large runs takes a third less time to write."""
+        if end > self._reserved and hasattr(os, "posix_fallocate"):
+            start, self._reserved = self._archive.start_dir, end + _RESERVED_AHEAD
+            with suppress(OSError):  # if the disk is really full, the write will say so
+                os.posix_fallocate(self._file.fileno(), start, self._reserved - start)
 
     def close(self) -> None:
         with self._file:
             self._archive.close()
+            self._file.truncate()

@@ -13,6 +13,7 @@ from functools import lru_cache
 
 import torch
 
+from workbench.trace.rows import row_blocks
 from workbench.trace.schema import Shard
 from workbench.trace.shards import cut
 
@@ -39,20 +40,14 @@ def _directions(width: int, shard: Shard | None, device: torch.device) -> torch.
     return own.T.contiguous().to(device)
 
 
-def row_blocks(rows: torch.Tensor, elements: int) -> list[torch.Tensor]:
-    """So that a long prompt's logits are never upcast whole."""
-    size = max(1, elements // rows.shape[1])
-    return [rows] if len(rows) <= size else [rows[n : n + size] for n in range(0, len(rows), size)]
-
-
 def fingerprint(rows: torch.Tensor, shard: Shard | None = None) -> torch.Tensor:
     """`[tokens, features]` to `[tokens, 11]`, on the device that holds them."""
     rows = rows.float()
     directions = _directions(rows.shape[1], shard, rows.device)
-    with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
-        projected = torch.nn.functional.linear(rows, directions)
-    sizes = (torch.linalg.vector_norm(rows, dim=1), rows.amin(1), rows.amax(1))
-    return torch.cat([torch.stack(sizes, 1), projected], 1)
+    # A CPU is faster this way round, and autocast leaves a call with `out` alone.
+    projected = torch.mm(directions, rows.t(), out=rows.new_empty(PROJECTIONS, rows.shape[0]))
+    norm = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return torch.cat([norm, rows.amin(1, True), rows.amax(1, True), projected.t()], 1)
 
 
 def combine(shards: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -65,8 +60,9 @@ def combine(shards: Sequence[torch.Tensor]) -> torch.Tensor:
 def top_logits(rows: torch.Tensor) -> torch.Tensor:
     """`[tokens, vocabulary]` to `[tokens, 2k + 1]`: the best logits, their ids, and logsumexp."""
     parts = []
-    for block in row_blocks(rows, 2**20):
-        best, ids = block.float().topk(min(TOP_LOGITS, rows.shape[1]))
-        total = (block.float() - best[:, :1]).exp_().sum(1, keepdim=True).log_() + best[:, :1]
+    for block in row_blocks(rows, 2**21):
+        block = block.float()
+        best, ids = block.topk(min(TOP_LOGITS, rows.shape[1]))
+        total = (block - best[:, :1]).exp_().sum(1, keepdim=True).log_() + best[:, :1]
         parts.append(torch.cat([best, ids.float(), total], 1))
     return torch.cat(parts)

@@ -1,4 +1,4 @@
-"""`Trace`: a recorded run. The manifest is read at once, and tensors a chunk at a time."""
+"""`Trace`: a recorded run. The manifest is read at once, and tensors as they are asked for."""
 
 from __future__ import annotations
 
@@ -8,20 +8,21 @@ import threading
 import weakref
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load
+from msgspec import MsgspecError
 
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, replacing
 from workbench.trace import shards
 from workbench.trace.fingerprint import combine
+from workbench.trace.pieces import PieceReader
+from workbench.trace.rows import token_rows
 from workbench.trace.schema import (
     CHUNK_BYTES,
     ITEM_BYTES,
@@ -33,18 +34,18 @@ from workbench.trace.schema import (
     Rows,
     chunk_name,
 )
-from workbench.trace.spool import dtype_name
-from workbench.trace.validate import DamagedError, OversizedError, read_manifest, read_member
+from workbench.trace.validate import DamagedError, OversizedError, read_manifest
 
 Key = tuple[int, str, int, str, str]
-_CACHE_BYTES = 128 * 2**20
 
 
 class Trace:
     """A recorded run of one side. A run that failed is a valid trace too: see `failed`."""
 
-    def __init__(self, path: PathLike, *, temporary: bool = False) -> None:
-        """Open a trace file. A `temporary` one is deleted with this object."""
+    def __init__(self, path: PathLike, *, temporary: bool = False, verify: bool = True) -> None:
+        """Open a trace file. A `temporary` one is deleted with this object. Without `verify`, the
+        checksums of its tensors are not tested, which suits a file that has not left this machine.
+        """
         self.path = Path(path).expanduser()
         self.temporary = temporary
         with self._reading():
@@ -55,8 +56,7 @@ class Trace:
                 weakref.finalize(self, self.path.unlink, missing_ok=True)
             self._archive = zipfile.ZipFile(self._file)
             self.manifest = read_manifest(self._archive, str(self.path))
-        self._chunks: OrderedDict[str, dict[str, torch.Tensor]] = OrderedDict()
-        self._cached_bytes = 0
+        self._pieces = PieceReader(self._file, self._archive, verify)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -72,7 +72,7 @@ class Trace:
                 f"Cannot open the trace {self.path}: {error.strerror}. Check the path."
             ) from None
         except (
-            *(DamagedError, SafetensorError, zipfile.BadZipFile, zlib.error),
+            *(DamagedError, MsgspecError, zipfile.BadZipFile, zlib.error),
             *(EOFError, LookupError, OSError, RuntimeError, ValueError),
         ) as error:
             raise UsageError(
@@ -142,32 +142,60 @@ class Trace:
         return rows.columns(*record.window) if record.window else rows
 
     def read(self, record: Record) -> torch.Tensor:
-        """One rank's tensor, as recorded. It may share memory with a cache: don't write to it."""
-        return self.read_flat(record, 0, math.prod(record.shape)).reshape(record.shape)
+        """One rank's tensor, as recorded. It may be a map of the file: clone one to keep it."""
+        return self.read_flat(record, 0, math.prod(record.shape)).view(record.shape)
 
     def read_flat(self, record: Record, start: int, stop: int) -> torch.Tensor:
         """Elements `start` to `stop` of the flattened tensor, from only the chunks needed."""
         size, total = CHUNK_BYTES // ITEM_BYTES[record.dtype], math.prod(record.shape)
-        parts = []
-        with self._lock, self._reading():
-            for index in range(start // size, (stop - 1) // size + 1):
-                piece = self._chunk(chunk_name(record.rank, record.chunks[index]))[str(record.data)]
-                first = index * size
-                expected = (record.dtype, (min(size, total - first),))
-                if (dtype_name(piece.dtype), piece.shape) != expected:
-                    raise DamagedError(f"the data of {record.module!r} contradicts the manifest")
-                parts.append(piece[max(start - first, 0) : stop - first])
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        stop = min(stop, total)
+
+        def piece(first: int) -> torch.Tensor:
+            length = min(size, total - first)
+            part = range(max(start - first, 0), min(stop - first, length))
+            with self._lock, self._reading():
+                chunk = chunk_name(record.rank, record.chunks[first // size])
+                return self._pieces.read(chunk, str(record.data), record.dtype, length, part)
+
+        firsts = range(start - start % size, stop, size)
+        if len(firsts) == 1:
+            return piece(firsts[0])
+        values = torch.empty(stop - start, dtype=getattr(torch, record.dtype), device="cpu")
+        for first in firsts:
+            values[max(first - start, 0) : first + size - start] = piece(first)
+        return values
+
+    def _holders(self, record: Record) -> list[Record]:
+        """One record for each shard, in order. This one stands for its own."""
+        holders = {r.shard.index: r for r in self.find(record.key, record.run)[::-1] if r.shard}
+        holders |= {record.shard.index: record} if record.shard else {}
+        return [holders[index] for index in sorted(holders)]
 
     def whole(self, record: Record) -> torch.Tensor:
         """The tensor with its shards joined. Of a replicated tensor, this rank's copy."""
         if record.shard is None:
             return self.read(record)
-        holders = {r.shard.index: r for r in self.find(record.key, record.run)[::-1] if r.shard}
-        holders[record.shard.index] = record
-        pieces = [self.read(holders[index]) for index in sorted(holders)]
+        pieces = [self.read(holder) for holder in self._holders(record)]
         with self._reading():
             return shards.join(pieces, record.shard) if record.form == "values" else combine(pieces)
+
+    def read_rows(self, record: Record, start: int, stop: int, joined: bool = True) -> torch.Tensor:
+        """`[tokens, features]`. Where the tokens lead, no other rows are read."""
+        lead, shard = len(record.axes), record.shard if joined else None
+        plain = shard is None or (record.form == "values" and shard.axis >= lead)
+        if record.axes != tuple(range(lead)) or not plain:
+            tensor = self.whole(record) if shard else self.read(record)
+            return token_rows(tensor, record.axes)[start:stop]
+
+        def span(of: Record) -> torch.Tensor:
+            width = math.prod(of.shape[lead:])
+            return self.read_flat(of, start * width, stop * width).view(-1, *of.shape[lead:])
+
+        if shard is None:
+            return token_rows(span(record), (0,))
+        with self._reading():
+            pieces = [span(holder) for holder in self._holders(record)]
+            return shards.join(pieces, replace(shard, axis=shard.axis - lead + 1)).flatten(1)
 
     def output(self, module: str, step: int = 0) -> torch.Tensor:
         """A copy of a module's first output in one step."""
@@ -175,13 +203,3 @@ class Trace:
         if not found or found[0].form != "values":
             raise UsageError(f"The trace has no values of {module!r} in step {step}. See .sites.")
         return self.whole(found[0]).clone()
-
-    def _chunk(self, name: str) -> dict[str, torch.Tensor]:
-        if name not in self._chunks:
-            self._chunks[name] = load(read_member(self._archive, name))
-            self._cached_bytes += self._archive.getinfo(name).file_size
-            while self._cached_bytes > _CACHE_BYTES and len(self._chunks) > 1:
-                oldest, _ = self._chunks.popitem(last=False)
-                self._cached_bytes -= self._archive.getinfo(oldest).file_size
-        self._chunks.move_to_end(name)
-        return self._chunks[name]

@@ -16,7 +16,6 @@ MANIFEST = "manifest.json"
 CHUNK_BYTES = 32 * 2**20
 ROOT = ""  # the root module's name; its first output holds the logits
 TOP = "top"  # the root's slot for the best logits, at the fingerprint level
-DEFAULT_LIMIT_GIB = 64
 PRIMARY = "0"  # the slot of a module's first tensor, in or out
 
 Phase = Literal["prefill", "decode"]
@@ -26,6 +25,15 @@ ITEM_BYTES = {
     **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
     **dict.fromkeys(("float32", "int32"), 4),
     **dict.fromkeys(("float64", "int64"), 8),
+}
+SAFETENSORS_DTYPES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "bfloat16": "BF16",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
 }
 
 

@@ -18,10 +18,8 @@ from typing import Any
 
 import torch
 
-from workbench.trace.chunks import ChunkFile, dtype_name
+from workbench.trace.chunks import ChunkFile
 from workbench.trace.schema import CHUNK_BYTES, Record, chunk_name
-
-__all__ = ["CHUNKS", "JOURNAL", "Spool", "dtype_name"]
 
 JOURNAL = "journal.jsonl"
 CHUNKS = "chunks.zip"
@@ -34,7 +32,11 @@ def _plain(value: Any) -> Any:
 
 
 class Spool:
-    """Copies tensors to the host without waiting for the device, and writes in the background."""
+    """Copies tensors to the host without waiting for the device, and writes in the background.
+
+    A model that runs on the host has every core already, and a writing thread would only hold up
+    its kernels. So that thread starts with the first tensor from another device.
+    """
 
     def __init__(self, folder: Path, rank: int = 0) -> None:
         self.folder, self.rank = folder, rank
@@ -48,19 +50,22 @@ class Spool:
         self._bytes = self._open_chunk = self._chunks = self._keys = 0
         self._error: Exception | None = None
         self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(_CHUNKS_IN_FLIGHT)
-        self._writer = threading.Thread(target=self._work, daemon=True)
-        self._writer.start()
+        self._writer: threading.Thread | None = None
 
-    def store(self, tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
-        """Take a tensor now, before a kernel can overwrite it. Returns its key and its chunks."""
+    def store(self, tensor: torch.Tensor, fresh: bool = False) -> tuple[int, tuple[int, ...]]:
+        """Take a tensor now, before a kernel can overwrite it. Returns its key and its chunks.
+
+        A `fresh` tensor is one that nothing else holds, and so needs no copy.
+        """
         key, self._keys = self._keys, self._keys + 1
-        flat, size = tensor.detach().reshape(-1), CHUNK_BYTES // tensor.element_size()
-        pieces = [flat] if len(flat) <= size else flat.split(size)
-        return key, tuple(self._store_piece(str(key), piece) for piece in pieces)
+        size = CHUNK_BYTES // tensor.element_size()
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        pieces = [tensor] if tensor.numel() <= size else tensor.reshape(-1).split(size)
+        return key, tuple([self._store_piece(str(key), piece, fresh) for piece in pieces])
 
-    def _store_piece(self, key: str, piece: torch.Tensor) -> int:
-        size = len(piece) * piece.element_size()
-        if piece.device.type == "cpu" and size >= _DIRECT_BYTES:
+    def _store_piece(self, key: str, piece: torch.Tensor, fresh: bool) -> int:
+        size = piece.numel() * piece.element_size()
+        if piece.is_cpu and size >= _DIRECT_BYTES:
             self.wait()
             self._chunks += 1
             self._write_chunk(self._chunks - 1, {key: piece.contiguous()}, [])
@@ -69,15 +74,18 @@ class Spool:
             self.flush()
         if not self._pieces:
             self._open_chunk, self._chunks = self._chunks, self._chunks + 1
-        self._pieces[key] = self._to_host(piece)
+        self._pieces[key] = piece.contiguous() if fresh and piece.is_cpu else self._copy(piece)
         self._bytes += size
         return self._open_chunk
 
-    def _to_host(self, piece: torch.Tensor) -> torch.Tensor:
+    def _copy(self, piece: torch.Tensor) -> torch.Tensor:
+        if self._writer is None and not piece.is_cpu:
+            self._writer = threading.Thread(target=self._work, daemon=True)
+            self._writer.start()
         if not piece.is_cuda:
             return piece.to("cpu", copy=True).contiguous()
         self._busy_devices.add(piece.device)
-        host = torch.empty(piece.shape, dtype=piece.dtype, pin_memory=True)
+        host = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=True)
         return host.copy_(piece, non_blocking=True)
 
     def add(self, record: Record) -> None:
@@ -85,7 +93,7 @@ class Spool:
 
     def note(self, **fields: Any) -> None:
         """Set manifest fields, or with `step=` append a step. On disk when this returns."""
-        self._queue.put(partial(self._write_line, fields))
+        self._submit(partial(self._write_line, fields))
         self.wait()
 
     def flush(self) -> None:
@@ -94,9 +102,9 @@ class Spool:
         self._pieces, self._records, self._busy_devices, self._bytes = {}, [], set(), 0
         copied = [torch.cuda.current_stream(device).record_event() for device in devices]
         if pieces:
-            self._queue.put(partial(self._write_chunk, self._open_chunk, pieces, copied))
+            self._submit(partial(self._write_chunk, self._open_chunk, pieces, copied))
         if records:
-            self._queue.put(partial(self._write_line, {"tensors": records}))
+            self._submit(partial(self._write_line, {"tensors": records}))
 
     def wait(self) -> None:
         """Block until all that was flushed is on disk, and raise what the writer met."""
@@ -112,20 +120,29 @@ class Spool:
                 self._file.close()
                 self.note(closed=True)
         finally:
-            self._queue.put(None)
-            self._writer.join()
+            if self._writer is not None:
+                self._queue.put(None)
+                self._writer.join()
             self._journal.close()
+
+    def _submit(self, job: Callable[[], None]) -> None:
+        if self._writer is None:
+            self._do(job)
+        else:
+            self._queue.put(job)
 
     def _work(self) -> None:
         while (job := self._queue.get()) is not None:
-            try:
-                if self._error is None:
-                    job()
-            except Exception as error:
-                self._error = error
-            finally:
-                del job
-                self._queue.task_done()
+            self._do(job)
+            del job  # it holds pinned buffers
+            self._queue.task_done()
+
+    def _do(self, job: Callable[[], None]) -> None:
+        try:
+            if self._error is None:
+                job()
+        except Exception as error:
+            self._error = error
 
     def _write_chunk(self, index: int, pieces: dict[str, torch.Tensor], copied: list[Any]) -> None:
         for event in copied:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import zipfile
 from dataclasses import dataclass
 
@@ -11,8 +10,8 @@ import msgspec
 
 from workbench.base.errors import UsageError
 from workbench.trace.fingerprint import PROJECTIONS
+from workbench.trace.limit import LIMIT_VARIABLE, limit_gib
 from workbench.trace.schema import (
-    DEFAULT_LIMIT_GIB,
     FORMAT,
     ITEM_BYTES,
     MANIFEST,
@@ -27,7 +26,6 @@ MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_CHUNK_BYTES = 128 * 2**20
 MAX_TENSOR_BYTES = 16 * 2**30
 MAX_RANKS = 1024
-LIMIT_VARIABLE = "WORKBENCH_MAX_TRACE_GIB"
 # A real manifest deflates about 30 to 1, and real activations hardly at all.
 MAX_EXPANSION = 200
 
@@ -75,13 +73,6 @@ def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
         return member.read(archive.getinfo(name).file_size + 1)
 
 
-def _limit_gib() -> float:
-    try:
-        return float(os.environ.get(LIMIT_VARIABLE, DEFAULT_LIMIT_GIB))
-    except ValueError:
-        raise UsageError(f"{LIMIT_VARIABLE} is not a number. Set it to a size in GiB.") from None
-
-
 def _check_sizes(members: list[zipfile.ZipInfo]) -> None:
     for member in members:
         limit = MAX_MANIFEST_BYTES if member.filename == MANIFEST else MAX_CHUNK_BYTES
@@ -93,10 +84,10 @@ def _check_sizes(members: list[zipfile.ZipInfo]) -> None:
             )
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise DamagedError(f"{member.filename!r} is neither stored nor deflated")
-    total, limit_gib = sum(member.file_size for member in members), _limit_gib()
-    if total > limit_gib * 2**30:
+    total, allowed = sum(member.file_size for member in members), limit_gib()
+    if total > allowed * 2**30:
         raise OversizedError(
-            f"it claims {total / 2**30:.3g} GiB, past the size limit of {limit_gib:g} GiB. "
+            f"it claims {total / 2**30:.3g} GiB, past the size limit of {allowed:g} GiB. "
             f"If you trust it, raise {LIMIT_VARIABLE}."
         )
 

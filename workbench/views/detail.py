@@ -110,6 +110,8 @@ def ranks(seen: Observation, module: str) -> list[Rank]:
             own = [record for record in each if record.rank == rank]
             shard = own[0].shard
             holds = f"shard {shard.index + 1} of {shard.count}" if shard else "the whole output"
+            if own[0].form == "fingerprint" and len(own) == len(each) and trace.manifest.ranks > 1:
+                holds = "the output of all ranks, joined"
             extent = sum(map(seen.ranges[side].of, own), Extent())
             errors = [_piece_error(trace, other, record) for record in own] if side == "b" else []
             error = max((e for e in errors if not math.isnan(e)), default=math.nan)

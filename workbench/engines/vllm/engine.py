@@ -15,10 +15,13 @@ from typing import Any
 import torch
 
 from workbench.base.errors import UsageError
+from workbench.checkpoint.architecture import dimension
+from workbench.checkpoint.locate import folder_at_hand
 from workbench.checkpoint.skeleton import auto_class, keep_first_layers
 from workbench.config.settings import Config
 from workbench.engines import tokens
 from workbench.engines.environment import describe_environment
+from workbench.engines.memory import require_memory
 from workbench.engines.sizing import fitted
 from workbench.engines.task import EngineError, Progress, Task
 from workbench.engines.torch_model import describe_model
@@ -55,6 +58,7 @@ class VllmEngine:
         hub = {key: given.get(key) for key in ("revision", "trust_remote_code")}
         hub["trust_remote_code"] = bool(hub["trust_remote_code"])
         self._hf = AutoConfig.from_pretrained(self.name, **hub, **given.get("hf_overrides", {}))
+        self._depth = dimension(self._hf.to_dict(), "layers")
         keep_first_layers(self._hf, config.layers)
         self._revision = hub["revision"]
         self._tokenizer = tokens.load_tokenizer(
@@ -104,6 +108,8 @@ class VllmEngine:
     ) -> None:
         progress("loading", 0, 1)
         require_device(None if self.config.device == "cpu" else self.config.device)
+        if self._llm is None:
+            self._require_memory()
         longest = max(len(ids) for s in sequences for ids in (s.own_ids, s.prompt_ids))
         arguments = self._arguments(longest + task.new_tokens)
         overrides = internals.capture_overrides(arguments)
@@ -142,6 +148,16 @@ class VllmEngine:
         self._capture(task, sequences, progress)
         self._call("detach")
         spool.note(sequences=sequences)
+
+    def _require_memory(self) -> None:
+        """vLLM prefills in chunks, so only its weights count. There is no estimate where it
+        quantises a dense checkpoint as it loads it, or has ranks on other nodes.
+        """
+        config = self.config
+        on_gpus = 0 if self._standins else internals.gpu_bytes(config.tp)
+        as_stored = config.kernel is None or getattr(self._hf, "quantization_config", None)
+        if as_stored and on_gpus is not None:
+            require_memory(config, folder_at_hand(self.name, self._revision), self._depth, on_gpus)
 
     def _arguments(self, longest: int) -> dict[str, Any]:
         arguments = internals.engine_arguments(self.config, self._standins, longest)

@@ -44,6 +44,16 @@ def environment(standins: bool) -> dict[str, str]:
     return common | (on_cpu if standins else {})
 
 
+def gpu_bytes(cards: int) -> int | None:
+    """The memory of the first cards, asked without a CUDA context. None if it is not to be had."""
+    from vllm.platforms import current_platform
+
+    try:
+        return sum(current_platform.get_device_total_memory(card) for card in range(cards))
+    except Exception:  # such as too few cards on this node
+        return None
+
+
 def engine_arguments(config: Config, standins: bool, longest: int) -> dict[str, Any]:
     """The user's settings in vLLM's words. `longest` is the longest sequence to be run."""
     from vllm import EngineArgs

@@ -1,0 +1,36 @@
+"""Give freed memory back to the system, so that a long pass does not grow with the model's depth.
+
+glibc cannot reuse the gap that a large aligned block leaves between small ones, and every tensor
+is an aligned block. The gaps stay resident until it is asked to let them go.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+_SLACK_BYTES = 2**26  # released pages cost time to touch again, so allow this much growth
+
+
+def trim_heap() -> None:
+    """Without glibc, this does nothing."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class HeapTrimmer:
+    """Call it after each block. It trims once the process has grown."""
+
+    def __init__(self) -> None:
+        self._settled: int | None = None
+
+    def __call__(self) -> None:
+        with suppress(OSError):
+            resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+            if self._settled is None:
+                self._settled = resident
+            elif resident > self._settled + _SLACK_BYTES:
+                trim_heap()
+                self._settled = None
