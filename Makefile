@@ -46,10 +46,11 @@ accuracy: setup engines
 	$(BIN)/python -m benchmarks.accuracy --seed 1
 
 bench: setup
-	$(BIN)/python -m benchmarks.speed --rounds 3
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m pip install -q -e ".[peers]"
-	$(BIN)/python -m benchmarks.speed --peers --tokens 512 --rounds 3
+	$(BIN)/python -m benchmarks.speed --peers --tokens 512 --rounds 5
 
 gpu-check: setup .engines/gptqmodel/.ready
 	$(BIN)/python -m benchmarks.gpu_check

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import statistics
 import sys
 import warnings
 from pathlib import Path
@@ -64,10 +65,9 @@ def _synchronisations(model: Any, level: str) -> int:
 def _hook_cost(device: str) -> bool:
     model = tiny_model("llama", num_hidden_layers=12, **_SHAPE).to(device)
     ids = [n % 250 for n in range(512)]
-    works = capture_works(model, ids)
-    for work in works.values():
+    for name, work in capture_works(model, ids).items():
         work()
-    for name, ratio in ratios(lambda: bare(model, ids), works, 3).items():
+        ratio = statistics.median(ratios(lambda: bare(model, ids), work, 3))
         print(f"{name}: {ratio:.2f} times a bare pass of a tiny model")
     if device != "cuda":
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -88,17 +89,22 @@ def peak_mib(function: Any, *arguments: Any) -> int:
     return int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
 
 
-def fingerprint_bytes() -> int:
+def fingerprint_bytes(ranks: int) -> int:
     """A fingerprint's size does not depend on the width, so a narrow model of 80 layers serves."""
-    model, ids = tiny_model("llama", num_hidden_layers=80), [n % 250 for n in range(256)]
-    trace = wb.capture(model, prompts=[ids], level="fingerprint")
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_model("llama", num_hidden_layers=80).save_pretrained(folder)
+        ask = {"model": folder, "prompts": [[n % 250 for n in range(256)]], "level": "fingerprint"}
+        trace = wb.capture(f"tp={ranks},device=cpu", **ask)
+    if trace.failed:
+        raise RuntimeError(trace.manifest.outcome.error)
     return trace.path.stat().st_size
 
 
 def main() -> None:
-    print(
-        f"| Fingerprint, 80 layers, 256 tokens | {fingerprint_bytes() / 1e6:.1f} MB |", flush=True
-    )
+    os.environ["WORKBENCH_CACHE"] = "off"
+    for ranks in (1, 2):
+        size = fingerprint_bytes(ranks) / 1e6
+        print(f"| Fingerprint, 80 layers, 256 tokens, tp={ranks} | {size:.1f} MB |", flush=True)
     for tokens in (512, 5120):
         peaks = [peak_mib(work, tokens) for work in (_bare, _capture)]
         print(f"| Bare pass, full capture; {tokens} tokens | {peaks} MiB |", flush=True)

@@ -1,7 +1,7 @@
 """The speed benchmark: `python -m benchmarks.speed`. Everything is a multiple of a bare pass.
 
-The kinds of work take turns, so that a slow minute slows them all. Each figure is the median of
-its ratios to the bare passes of its own round.
+Work and bare passes take turns, so that a slow minute slows both. Each figure is the median of the
+rounds, with their range.
 """
 
 from __future__ import annotations
@@ -9,10 +9,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import gc
 import io
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -50,6 +53,21 @@ def _cloning_hooks(model: Any, ids: list[int]) -> None:
         bare(model, ids)
 
 
+def _writing_hooks(model: Any, ids: list[int]) -> Any:
+    """Less than a full capture must do: no inputs or blocks, no checksum and no manifest."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def hook(module: Any, args: Any, output: Any) -> None:
+        if not module._modules and torch.is_tensor(output):
+            file.write(output.contiguous().numpy())
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.callback(module.register_forward_hook(hook).remove)
+        bare(model, ids)
+    return file
+
+
 def _peers(model: Any, ids: list[int]) -> dict[str, Work]:
     from transformers.debug_utils import DebugUnderflowOverflow
 
@@ -57,6 +75,7 @@ def _peers(model: Any, ids: list[int]) -> dict[str, Work]:
     DebugUnderflowOverflow(watched)
     peers: dict[str, Work] = {
         "Plain cloning hooks": lambda: _cloning_hooks(model, ids),
+        "Plain hooks that write each leaf's output": lambda: _writing_hooks(model, ids),
         "DebugUnderflowOverflow": lambda: bare(watched, ids),
     }
     if find_spec("nnsight"):
@@ -83,7 +102,7 @@ def _peers(model: Any, ids: list[int]) -> dict[str, Work]:
     return peers
 
 
-def _seconds(work: Work) -> float:
+def seconds(work: Work) -> float:
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         kept = work()  # deleting a trace is not part of making it
@@ -91,18 +110,18 @@ def _seconds(work: Work) -> float:
         torch.cuda.synchronize()
     elapsed = time.perf_counter() - start
     del kept
+    gc.collect()
     return elapsed
 
 
-def ratios(baseline: Work, works: dict[str, Work], rounds: int) -> dict[str, float]:
-    seen: dict[str, list[float]] = {name: [] for name in works}
+def ratios(baseline: Work, work: Work, rounds: int) -> list[float]:
+    """Each run of `work`, over the mean of the baselines just before and after it."""
+    seen, before = [], seconds(baseline)
     for _ in range(rounds):
-        before = _seconds(baseline)
-        for name, work in works.items():
-            elapsed, after = _seconds(work), _seconds(baseline)
-            seen[name].append(2 * elapsed / (before + after))
-            before = after
-    return {name: statistics.median(values) for name, values in seen.items()}
+        elapsed, after = seconds(work), seconds(baseline)
+        seen.append(2 * elapsed / (before + after))
+        before = after
+    return seen
 
 
 def capture_works(model: Any, ids: list[int]) -> dict[str, Work]:
@@ -113,21 +132,28 @@ def capture_works(model: Any, ids: list[int]) -> dict[str, Work]:
     }
 
 
-def _comparison(dtype: str, ids: list[int], rounds: int) -> float:
-    """Two copies of the model, so that both are captured and both are replayed."""
+def comparison_works(dtype: str, ids: list[int]) -> tuple[Work, Work]:
+    """Two bare passes, and their comparison. Both copies are captured, and both replayed."""
     a, b = variant("smollm2", dtype), variant("smollm2", dtype)
     ask = {"prompts": [ids], "new_tokens": 0, "tokenizer": load_tokenizer(a.name_or_path)}
 
-    def compare() -> object:
-        return wb.assert_agree(a, b, **ask)
+    def both_bare() -> None:
+        for model in (a, b):
+            bare(model, ids)
 
-    return ratios(lambda: (bare(a, ids), bare(b, ids)), {"": compare}, rounds)[""]
+    return both_bare, lambda: wb.assert_agree(a, b, **ask)
+
+
+def _report(name: str, baseline: Work, work: Work, rounds: int) -> None:
+    seen = ratios(baseline, work, rounds)
+    spread = f"{min(seen):.2f} to {max(seen):.2f}"
+    print(f"| {name} | {statistics.median(seen):.2f} | {spread} in {rounds} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 5120])
-    parser.add_argument("--rounds", type=int, default=5, help="at 512 tokens; fewer for more")
+    parser.add_argument("--rounds", type=int, default=9, help="at 512 tokens; fewer for more")
     parser.add_argument("--peers", action="store_true", help="time the other tools instead")
     parser.add_argument("--compare", nargs="*", default=["float32", "bfloat16"], metavar="DTYPE")
     args = parser.parse_args()
@@ -138,13 +164,13 @@ def main() -> None:
         ids, rounds = token_ids(tokens), max(1, args.rounds * 512 // tokens)
         works = _peers(model, ids) if args.peers else capture_works(model, ids)
         bare(model, ids[:512])
-        print(f"\n{tokens} tokens, {rounds} rounds")
+        print(f"\n{tokens} tokens")
         for name, work in works.items():
-            ratio = ratios(lambda: bare(model, ids), {name: work}, rounds)[name]  # noqa: B023
-            print(f"| {name} | {ratio:.2f} |", flush=True)
+            if tokens <= 512:
+                seconds(work)  # imports and tables, which a process pays for once
+            _report(name, partial(bare, model, ids), work, rounds)
         for dtype in () if args.peers else args.compare:
-            ratio = _comparison(dtype, ids, min(rounds, 3))
-            print(f"| Comparison, {dtype} | {ratio:.2f} |", flush=True)
+            _report(f"Comparison, {dtype}", *comparison_works(dtype, ids), (rounds + 1) // 2)
 
 
 if __name__ == "__main__":
