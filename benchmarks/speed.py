@@ -125,7 +125,7 @@ def ratios(baseline: Work, work: Work, rounds: int) -> list[float]:
 
 
 def capture_works(model: Any, ids: list[int]) -> dict[str, Work]:
-    ask = {"prompts": [ids], "new_tokens": 0, "tokenizer": load_tokenizer(model.name_or_path)}
+    ask = {"prompts": [ids], "new_tokens": 0}
     return {
         "Capture, fingerprint": lambda: wb.capture(model, level="fingerprint", **ask),
         "Capture, full": lambda: wb.capture(model, level="full", **ask),
@@ -135,7 +135,7 @@ def capture_works(model: Any, ids: list[int]) -> dict[str, Work]:
 def comparison_works(dtype: str, ids: list[int]) -> tuple[Work, Work]:
     """Two bare passes, and their comparison. Both copies are captured, and both replayed."""
     a, b = variant("smollm2", dtype), variant("smollm2", dtype)
-    ask = {"prompts": [ids], "new_tokens": 0, "tokenizer": load_tokenizer(a.name_or_path)}
+    ask = {"prompts": [ids], "new_tokens": 0}
 
     def both_bare() -> None:
         for model in (a, b):

@@ -151,7 +151,9 @@ def test_the_least_recently_used_entry_goes_first(runs, trace, monkeypatch):
 def test_entries_are_private_and_clear_takes_nothing_else(runs):
     runs()
     assert [stat.S_IMODE(p.stat().st_mode) for p in (cache.folder(), *entries())] == [0o700, 0o600]
-    assert "1 trace," in cache.describe()
+    total, listed = cache.describe().splitlines()
+    assert "1 trace," in total
+    assert listed.endswith("; full; 15 prompt tokens")
     (cache.folder() / "mine.zip").touch()
     assert cache.clear() == 1
     assert [path.name for path in entries()] == ["mine.zip"]

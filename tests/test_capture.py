@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from transformers import AutoTokenizer
 
 import workbench as wb
 from benchmarks.models import TINY, TRAINED, base, prompts, variant
-from tests.conftest import IDS
+from tests.conftest import IDS, save
+from workbench.engines import tokens
 from workbench.recording.modules import hookable
 
 MODELS = [*TINY, *(pytest.param(name, marks=pytest.mark.slow) for name in TRAINED)]
@@ -139,3 +141,19 @@ def test_chat_messages_go_through_the_template():
         trace.manifest.sequences[0].own_ids
     )
     assert text.endswith("Name a colour.<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_live_modules_tokenizer_is_loaded_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    model, loads, load = variant("llama"), [], tokens.load_tokenizer
+    model.name_or_path = save(model, tmp_path)
+    monkeypatch.setattr(tokens, "load_tokenizer", lambda name: loads.append(name) or load(name))
+
+    def ids():
+        return wb.capture(model, prompts=["ab"], new_tokens=0).manifest.sequences[0].prompt_ids
+
+    assert ids() == ids() and len(loads) == 1
+    before, stored = ids(), json.loads((tmp_path / "tokenizer.json").read_text())
+    vocabulary = stored["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
+    assert ids() == before[::-1]

@@ -97,6 +97,14 @@ def test_writing_to_what_was_read_changes_nothing_however_it_was_zipped(tmp_path
         assert torch.equal(wb.Trace(trace.path).read_flat(record, 3, len(value)), value[3:])
 
 
+def test_a_large_tensor_with_no_memory_of_its_own_is_stored(tmp_path):
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    value = torch.rand(2**17)
+    trace = write(tmp_path, [AsyncCollectiveTensor(value)])
+    assert torch.equal(trace.read(trace.records()[0]), value)
+
+
 def test_a_worker_without_zlib_ng_writes_the_same_checksums(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "zlib_ng.zlib_ng", None)

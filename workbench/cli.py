@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="the checkpoint, if it is not where the trace says")
     add = command("bundle", _bundle, "write the recorder as one file that needs only torch")
     add("--out", default="workbench_recorder.py", metavar="FILE")
-    add = command("cache", _cache, "show or clear the trace cache")
+    add = command("cache", _cache, "list or clear the trace cache")
     add("--clear", action="store_true")
     return parser
 

@@ -93,6 +93,17 @@ def move_to_temporary(source: Path) -> Path:
     return target
 
 
+def stamp(path: PathLike) -> tuple[int, ...]:
+    """Changes when the file does. The change time is there because a copy can put the modification
+    time back.
+    """
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:  # a dangling link
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def write_text(path: PathLike, text: str) -> Path:
     with replacing(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))

@@ -7,9 +7,11 @@ import json
 from collections.abc import Mapping
 from collections.abc import Sequence as Ids
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UsageError, one_line
+from workbench.base.files import stamp
 from workbench.checkpoint.architecture import context_length, dimension
 from workbench.engines.task import Task
 from workbench.trace.schema import Sequence
@@ -27,6 +29,19 @@ def load_tokenizer(name: str | None, **options: Any) -> Any:
         return None
     # For a folder with no tokenizer files, transformers builds one with an empty vocabulary.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
+
+
+def tokenizer_in(folder: Path) -> Any:
+    """A checkpoint's tokenizer. It is kept until a file changes, since loading one takes as long as
+    a small model's forward pass.
+    """
+    paths = sorted([*folder.glob("*"), *folder.glob("*/*.jinja")])
+    return _kept_tokenizer(folder.absolute(), tuple((path.name, stamp(path)) for path in paths))
+
+
+@lru_cache(maxsize=2)
+def _kept_tokenizer(folder: Path, stamps: object) -> Any:
+    return load_tokenizer(str(folder))
 
 
 def tokenizer_digest(tokenizer: Any) -> str | None:

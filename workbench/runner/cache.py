@@ -16,6 +16,7 @@ import re
 import shutil
 import site
 import sys
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ from urllib.parse import unquote, urlparse
 
 import workbench
 from workbench.base.errors import UsageError
-from workbench.base.files import PathLike
+from workbench.base.files import PathLike, stamp
 from workbench.base.privacy import Scrubber, is_secret
 from workbench.base.text import count
 from workbench.checkpoint.locate import folder_at_hand
@@ -69,14 +70,30 @@ def folder() -> Path | None:
 
 
 def describe() -> str:
+    """The total, then a line for each trace, the most recently used first."""
     where = folder()
     if where is None:
         return "The trace cache is off (WORKBENCH_CACHE=off)."
-    sizes = [status.st_size for _, status in _entries()]
-    return Scrubber().text(
-        f"{where}: {count(len(sizes), 'trace')}, {sum(sizes) / 2**20:,.1f} MiB "
+    entries = _entries()
+    total = sum(status.st_size for _, status in entries)
+    lines = [
+        f"{where}: {count(len(entries), 'trace')}, {total / 2**20:,.1f} MiB "
         f"of at most {_limit() / 2**30:g} GiB."
-    )
+    ]
+    for path, status in reversed(entries):
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(status.st_mtime))
+        lines.append(f"{used} {status.st_size / 2**20:>9,.1f} MiB  {_caption(path)}")
+    return Scrubber().text("\n".join(lines))
+
+
+def _caption(path: Path) -> str:
+    try:
+        manifest = Trace(path).manifest
+    except UsageError:
+        return "unreadable"
+    settings = ",".join(f"{name}={value}" for name, value in manifest.requested.items())
+    tokens = sum(len(sequence.prompt_ids) for sequence in manifest.sequences)
+    return f"{settings}; {manifest.detail.level}; {count(tokens, 'prompt token')}"
 
 
 def clear() -> int:
@@ -134,7 +151,7 @@ def _entries() -> list[tuple[Path, os.stat_result]]:
 
 def _open(path: Path) -> Trace | None:
     try:
-        trace = Trace(path)
+        trace = Trace(path, verify=False)  # all of it is tested now, while a run can replace it
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 return None
@@ -193,15 +210,6 @@ def _facts(side: Side, task: Task) -> Facts | None:
         }
     except (_UnknownError, OSError, ValueError):
         return None
-
-
-def stamp(path: PathLike) -> tuple[int, ...]:
-    """The change time is there because a copy can put the modification time back."""
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:  # a dangling link
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _data_stamps(root: Path) -> Facts:

@@ -16,7 +16,7 @@ from workbench.checkpoint.gptq import read_scheme
 from workbench.checkpoint.locate import find_folder, folder_at_hand, read_json
 from workbench.config.settings import Config
 from workbench.engines.donor import checkpoint_donor
-from workbench.engines.tokens import load_tokenizer
+from workbench.engines.tokens import load_tokenizer, tokenizer_in
 from workbench.engines.torch_model import Donor, model_config
 from workbench.runner.process import interpreter
 from workbench.runner.session import LiveSession, Session, WorkerSession
@@ -131,5 +131,5 @@ def _completed(side: Side, shared: str | None, named: bool, tokenizer: Any) -> S
             raise UsageError(f"Cannot load a tokenizer from {name!r}. Check the name.")
     elif side.module is not None and tokenizer is None:
         folder = folder_at_hand(side.model_name) or folder_at_hand(shared)
-        tokenizer = load_tokenizer(str(folder) if folder else shared if named else None)
+        tokenizer = tokenizer_in(folder) if folder else load_tokenizer(shared if named else None)
     return Side(config, side.module, side.trace, tokenizer)

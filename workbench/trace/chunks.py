@@ -81,6 +81,7 @@ class ChunkFile:
         for part in parts:
             member.CRC = crc32(part, member.CRC)
         self._reserve(member.header_offset + member.file_size)
+        self._file.seek(member.header_offset)  # an interrupt may have left half a member
         gap = -(member.header_offset + len(member.FileHeader()) + _PADDING.size) % _ALIGNMENT
         member.extra = _PADDING.pack(0xA11E, gap) + bytes(gap)
         offset = member.header_offset + self._file.write(member.FileHeader())

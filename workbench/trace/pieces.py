@@ -1,4 +1,4 @@
-"""Read part of a tensor from a trace's chunks and keep none of it.
+"""Read part of a tensor from a trace's chunks, and keep none of it.
 
 The safetensors library reads only whole files or strings, and a chunk is a member of a zip file.
 """

@@ -65,7 +65,8 @@ class Spool:
 
     def _store_piece(self, key: str, piece: torch.Tensor, fresh: bool) -> int:
         size = piece.numel() * piece.element_size()
-        if piece.is_cpu and size >= _DIRECT_BYTES:
+        # A subclass, such as the result of an all-reduce under way, may have no memory of its own.
+        if piece.is_cpu and size >= _DIRECT_BYTES and type(piece) is torch.Tensor:
             self.wait()
             self._chunks += 1
             self._write_chunk(self._chunks - 1, {key: piece.contiguous()}, [])

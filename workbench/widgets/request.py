@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench import api
+from workbench.base.files import stamp
 from workbench.base.privacy import Scrubber
 from workbench.config.settings import Config
 from workbench.result import Result
@@ -51,7 +52,7 @@ class Request:
                 continue
             # Its replay depends on the weights that are here.
             weights = Side(Config(model=side.config.model or side.model_name))
-            keys.append((side.trace.path, cache.stamp(side.trace.path), cache.key(weights, task)))
+            keys.append((side.trace.path, stamp(side.trace.path), cache.key(weights, task)))
         return None if None in keys else tuple(keys)
 
     def _as_run(self, side: Any) -> Any:
