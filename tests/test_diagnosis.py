@@ -1,7 +1,9 @@
 import copy
+import gc
 import itertools
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -240,3 +242,21 @@ def test_looping():
     assert is_looping([4, 9, 1, 2, 1, 2, 1, 2])
     assert not is_looping([4, 9, 1, 2, 1, 2, 3, 2])
     assert not is_looping([1, 1, 1])
+
+
+def test_dropping_a_result_frees_its_traces_and_the_live_models_at_once():
+    broken = variant("llama")
+    broken.model.layers[1].mlp.register_forward_hook(lambda module, args, y: 2 * y)
+    gc.disable()
+    try:
+        result = wb.compare(base("llama"), broken, prompts=IDS, new_tokens=2)
+        assert result.find_cure().cures
+        paths, weight = (
+            [result.trace_a.path, result.trace_b.path],
+            weakref.ref(broken.lm_head.weight),
+        )
+        assert all(path.exists() for path in paths)
+        del result, broken
+        assert weight() is None and not any(path.exists() for path in paths)
+    finally:
+        gc.enable()

@@ -33,17 +33,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def _command(
+    case: Investigation, verb: str, sides: dict[SideName, Side], write: Any = command.repeat_command
+) -> str:
+    named = [sides["b"]] if verb == "audit" else [sides["a"], sides["b"]]
+    run = max(case.seen.b.manifest, case.seen.a.manifest, key=lambda m: len(m.sequences))
+    return str(write(verb, named, run))
+
+
 class Result:
     """What `compare` and `audit` return. A notebook shows it as the report."""
 
     def __init__(self, case: Investigation, verb: str) -> None:
         self._case, self._verb = case, verb
-        self._comparison = Comparison(case.seen, case.evidence, self._command(case.sides))
-
-    def _command(self, sides: dict[SideName, Side], write: Any = command.repeat_command) -> str:
-        named = [sides["b"]] if self._verb == "audit" else [sides["a"], sides["b"]]
-        run = max(self.trace_b.manifest, self.trace_a.manifest, key=lambda m: len(m.sequences))
-        return str(write(self._verb, named, run))
+        self._comparison = Comparison(case.seen, case.evidence, _command(case, verb, case.sides))
 
     @property
     def verdict(self) -> Verdict:
@@ -115,10 +118,12 @@ class Result:
 
     @cached_property
     def _cure(self) -> Cure:
-        def changed(name: SideName, config: Config) -> str:
-            return self._command({**self._case.sides, name: Side(config)})
+        case, verb = self._case, self._verb  # a cycle through `self` would keep the traces on disk
 
-        return Cure(self._case, changed)
+        def changed(name: SideName, config: Config) -> str:
+            return _command(case, verb, {**case.sides, name: Side(config)})
+
+        return Cure(case, changed)
 
     @property
     def cure_loads(self) -> int | None:
@@ -165,7 +170,7 @@ class Result:
         """The text for a ticket. With a `path`, it is written there too."""
         from workbench.views.report import ticket
 
-        script = self._command(self._case.sides, command.python_call)
+        script = _command(self._case, self._verb, self._case.sides, command.python_call)
         if redact:
             script = command.without_prompts(script, [self.trace_a.manifest, self.trace_b.manifest])
         text = ticket(self._shown(redact), script)

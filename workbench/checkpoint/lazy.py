@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,6 +83,51 @@ def tiles(shape: tuple[int, ...]) -> list[slice]:
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
+@dataclass(frozen=True)
+class _Reader:
+    """What a lazy model's modules call. It refers to none of them, so that dropping the model frees
+    its source of weights at once, which may be a user's model on a GPU.
+    """
+
+    weights: Weights
+    dtype: torch.dtype
+    device: torch.device
+    wide: Callable[[str], bool]
+
+    def cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor.to(self.device)
+        wide = self.wide(name) and self.dtype != torch.float64
+        return tensor.to(self.device).to(torch.float32 if wide else self.dtype)
+
+    def linear(self, key: str, own: OnDemand, x: torch.Tensor) -> torch.Tensor:
+        placeholder: Any = own.get("weight")
+        shape, bias, result = tuple(placeholder.shape), own["bias"], None
+        for rows in tiles(shape):
+            if math.prod(shape) >= _TRIMMED:
+                trim_heap()
+            weight = self.cast(key, self.weights.read(key, rows))
+            x = x.to(weight.dtype)
+            part = nn.functional.linear(x, weight, None if bias is None else bias[rows])
+            if len(weight) == shape[0]:
+                return part
+            result = part.new_empty((*x.shape[:-1], shape[0])) if result is None else result
+            result[..., rows] = part
+        assert result is not None
+        return result
+
+    def transposed_linear(self, key: str, own: OnDemand, x: torch.Tensor) -> torch.Tensor:
+        """GPT-2's Conv1D."""
+        weight = self.cast(key, self.weights.read(key)).t()
+        # 16-bit matmul on a CPU is many times faster this way round.
+        weight = weight.contiguous() if weight.element_size() == 2 else weight
+        return nn.functional.linear(x.to(weight.dtype), weight, own["bias"])
+
+    def lookup(self, key: str, ids: torch.Tensor) -> torch.Tensor:
+        table = self.weights.read(key)
+        return self.cast(key, nn.functional.embedding(ids.to(table.device), table))
+
+
 class LazyModel:
     """`model`, computing in `dtype` on `device`, with weights from `weights`.
 
@@ -97,24 +144,26 @@ class LazyModel:
         wide: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self.model, self.weights, self.dtype, self.device = model, weights, dtype, device
-        self._wide = wide
+        self._reader = _Reader(weights, dtype, device, wide)
         self.unknown: set[str] = set()
         for prefix, module in model.named_modules():
             self._prepare(prefix, module)
 
     def _prepare(self, prefix: str, module: nn.Module) -> None:
+        reader = self._reader
+
         def full(name: str) -> str:
             return f"{prefix}.{name}".lstrip(".")
 
         placeholders = {
-            name: None if p is None else self._cast(full(name), torch.zeros(())).expand(p.shape)
+            name: None if p is None else reader.cast(full(name), torch.zeros(())).expand(p.shape)
             for name, p in module._parameters.items()
         }
 
         def fetch(name: str) -> Any:
-            if not self.weights.has(full(name)):
+            if not reader.weights.has(full(name)):
                 return placeholders[name]
-            return self._cast(full(name), self.weights.read(full(name)))
+            return reader.cast(full(name), reader.weights.read(full(name)))
 
         for name, buffer in module._buffers.items():
             if buffer is not None:
@@ -130,39 +179,15 @@ class LazyModel:
         if any(p is not None and p.ndim > 2 for p in placeholders.values()):
             on_demand.hold_while_running(module)
         if prefix not in self.unknown and is_linear(module):
-            module.forward = lambda x: self.linear(prefix, x)
+            module.forward = self._linear(full("weight"), module)
         elif prefix not in self.unknown and is_lookup(module):
-            module.forward = lambda ids: self._lookup(full("weight"), ids)
-
-    def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point():
-            return tensor.to(self.device)
-        wide = self._wide(name) and self.dtype != torch.float64
-        return tensor.to(self.device).to(torch.float32 if wide else self.dtype)
+            module.forward = partial(reader.lookup, full("weight"))
 
     def linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
         """A linear layer, a tile of its weight at a time. `[..., in]` to `[..., out]`."""
-        module, key = self.model.get_submodule(name), f"{name}.weight"
-        bias: Any = module.bias
-        if not isinstance(module, nn.Linear):  # GPT-2's Conv1D keeps its weight transposed
-            weight = self._cast(key, self.weights.read(key)).t()
-            # 16-bit matmul on a CPU is many times faster this way round.
-            weight = weight.contiguous() if weight.element_size() == 2 else weight
-            return nn.functional.linear(x.to(weight.dtype), weight, bias)
-        shape, result = weight_shape(module), None
-        for rows in tiles(shape):
-            if math.prod(shape) >= _TRIMMED:
-                trim_heap()
-            weight = self._cast(key, self.weights.read(key, rows))
-            x = x.to(weight.dtype)
-            part = nn.functional.linear(x, weight, None if bias is None else bias[rows])
-            if len(weight) == shape[0]:
-                return part
-            result = part.new_empty((*x.shape[:-1], shape[0])) if result is None else result
-            result[..., rows] = part
-        assert result is not None
-        return result
+        return self._linear(f"{name}.weight", self.model.get_submodule(name))(x)
 
-    def _lookup(self, name: str, ids: torch.Tensor) -> torch.Tensor:
-        table = self.weights.read(name)
-        return self._cast(name, nn.functional.embedding(ids.to(table.device), table))
+    def _linear(self, key: str, module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+        reader = self._reader
+        compute = reader.linear if isinstance(module, nn.Linear) else reader.transposed_linear
+        return partial(compute, key, module._parameters)

@@ -163,7 +163,8 @@ class Investigation:
         self.evidence.added[side] = added
         faulty = {finding.module for finding in found + births.findings}
         wrong = wrong_weights(self.reference, side, faulty)
-        if side == "a" and "a" not in self.reference.live and "a" not in self.reference.files:
+        sources = self.reference.sources
+        if side == "a" and "a" not in sources.live and "a" not in sources.files:
             # A was judged on B's weights. Where the two differ, A is still the reference.
             disputed = {finding.module for finding in wrong}
             theirs = [finding.replace(side="b") for finding in wrong]

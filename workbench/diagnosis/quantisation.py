@@ -40,7 +40,7 @@ def quantisation_cost(reference: Reference) -> dict[str, float]:
     cost = {}
     for module in reference.traces["a"].sites:
         name = f"{module}.weight"
-        if reference.is_requantised(name):
+        if reference.sources.is_requantised(name):
             inputs = recorded_inputs(reference.traces["a"], module)
             if inputs is not None:
                 a, b = (lazy.linear(module, inputs.to(lazy.device)).cpu() for lazy in models)
@@ -52,12 +52,12 @@ def costly_quantisation(reference: Reference, cost: dict[str, float]) -> list[Fi
     """For a collapse in which every kernel is right: the first linear whose cost stands out."""
     module = next(name for name, value in cost.items() if value >= _STANDS_OUT * max(cost.values()))
     name = f"{module}.weight"
-    side: SideName = "b" if reference.packed("b", name) else "a"
+    side: SideName = "b" if reference.sources.packed("b", name) else "a"
     other: SideName = "a" if side == "b" else "b"
     why = "Each side computes what its weights say, so the quantised weights are the cause"
-    files, dense = reference.packed(side, name), reference.own(other, name)
+    files, dense = reference.sources.packed(side, name), reference.sources.own(other, name)
     if files and dense:
-        rows = tiles(reference.shapes[name])[0]
+        rows = tiles(reference.sources.shapes[name])[0]
         target = dense.read(name, rows).cpu().float()
         for words, variant in misreadings(files.packed(name, rows)):
             weight = variant.weight()

@@ -187,7 +187,7 @@ def _weights(replay: Replay, module: nn.Module, prefix: str) -> tuple[Tensors, T
     own: Tensors = {}
     for name, _ in module.named_parameters(remove_duplicate=False):
         sound[name] = replay.reference.weights[replay.side].read(f"{prefix}.{name}")
-        source = replay.reference.own(replay.side, f"{prefix}.{name}")
+        source = replay.reference.sources.own(replay.side, f"{prefix}.{name}")
         theirs = sound[name] if source is None else source.read(f"{prefix}.{name}")
         if not torch.equal(theirs, sound[name].to(theirs)):
             own[name] = theirs

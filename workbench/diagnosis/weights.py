@@ -17,7 +17,7 @@ from workbench.trace.schema import Sketch
 
 
 def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: Sketch) -> float:
-    weights, shape = reference.weights[side], reference.shapes.get(name)
+    weights, shape = reference.weights[side], reference.sources.shapes.get(name)
     if shape is None or not weights.has(name) or not hasattr(torch, recorded.dtype):
         return 0.0
     dtype, gap = getattr(torch, recorded.dtype), math.inf

@@ -72,14 +72,14 @@ def _is_row_parallel(trace: Trace, module: str, linears: list[str]) -> bool:
 
 def layers_at_risk(reference: Reference, sms: int, tp: int) -> list[Risk]:
     trace = reference.traces["b"]
-    linears = [name for name in trace.sites if reference.packed("b", f"{name}.weight")]
+    linears = [name for name in trace.sites if reference.sources.packed("b", f"{name}.weight")]
     risks = []
     for module in linears:
         name, x = f"{module}.weight", recorded_inputs(trace, module, _ROWS)
-        files = reference.packed("b", name)
+        files = reference.sources.packed("b", name)
         if x is None or files is None:
             continue
-        x, outputs = x.half().float(), math.prod(reference.shapes[name]) // x.shape[1]
+        x, outputs = x.half().float(), math.prod(reference.sources.shapes[name]) // x.shape[1]
         by_rows = _is_row_parallel(trace, module, linears)
         local = outputs if by_rows else math.ceil(outputs / tp)
         exact: list[torch.Tensor] = []
