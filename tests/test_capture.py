@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer
 import workbench as wb
 from benchmarks.models import TINY, TRAINED, base, prompts, variant
 from tests.conftest import IDS, save
+from workbench.checkpoint.locate import folder_at_hand
 from workbench.engines import tokens
 from workbench.recording.modules import hookable
 
@@ -141,6 +143,24 @@ def test_chat_messages_go_through_the_template():
         trace.manifest.sequences[0].own_ids
     )
     assert text.endswith("Name a colour.<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.slow
+def test_a_live_hub_model_gets_the_tokenizer_that_was_never_downloaded(tmp_path, monkeypatch):
+    model = base("pythia")
+    snapshot = folder_at_hand(TRAINED["pythia"])
+    repository = tmp_path / snapshot.parents[1].name
+    bare = repository / "snapshots" / snapshot.name
+    bare.mkdir(parents=True)
+    shutil.copytree(snapshot.parents[1] / "refs", repository / "refs")
+    for name in ("config.json", "model.safetensors"):
+        (bare / name).symlink_to(snapshot / name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    tokens.hub_tokenizer.cache_clear()
+    trace = wb.capture(model, prompts=["Hello there"], new_tokens=0)
+    assert (bare / "tokenizer.json").exists()
+    expected = AutoTokenizer.from_pretrained(bare)("Hello there")["input_ids"]
+    assert list(trace.manifest.sequences[0].prompt_ids) == expected
 
 
 def test_a_live_modules_tokenizer_is_loaded_once_and_again_when_it_changes(tmp_path, monkeypatch):

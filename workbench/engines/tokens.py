@@ -44,6 +44,12 @@ def _kept_tokenizer(folder: Path, stamps: object) -> Any:
     return load_tokenizer(str(folder))
 
 
+@lru_cache(maxsize=8)
+def hub_tokenizer(name: str, revision: str) -> Any:
+    """Asked for once in a process, so that a machine with no connection waits only once."""
+    return load_tokenizer(name, revision=revision)
+
+
 def tokenizer_digest(tokenizer: Any) -> str | None:
     if not (hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "__len__")):
         return None

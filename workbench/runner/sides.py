@@ -13,10 +13,10 @@ from torch import nn
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import outline
 from workbench.checkpoint.gptq import read_scheme
-from workbench.checkpoint.locate import find_folder, folder_at_hand, read_json
+from workbench.checkpoint.locate import find_folder, folder_at_hand, hub_revision, read_json
 from workbench.config.settings import Config
 from workbench.engines.donor import checkpoint_donor
-from workbench.engines.tokens import load_tokenizer, tokenizer_in
+from workbench.engines.tokens import hub_tokenizer, load_tokenizer, tokenizer_in
 from workbench.engines.torch_model import Donor, model_config
 from workbench.runner.process import interpreter
 from workbench.runner.session import LiveSession, Session, WorkerSession
@@ -130,6 +130,17 @@ def _completed(side: Side, shared: str | None, named: bool, tokenizer: Any) -> S
         if tokenizer is None:
             raise UsageError(f"Cannot load a tokenizer from {name!r}. Check the name.")
     elif side.module is not None and tokenizer is None:
-        folder = folder_at_hand(side.model_name) or folder_at_hand(shared)
-        tokenizer = tokenizer_in(folder) if folder else load_tokenizer(shared if named else None)
+        tokenizer = _live_tokenizer(side.model_name, shared, named)
     return Side(config, side.module, side.trace, tokenizer)
+
+
+def _live_tokenizer(own: str | None, shared: str | None, named: bool) -> Any:
+    """Loading a hub model does not fetch its tokenizer. A name from a trace is never fetched."""
+    for name, may_fetch in ((own, True), (shared, named)):
+        folder = folder_at_hand(name)
+        if name and folder:
+            tokenizer, revision = tokenizer_in(folder), hub_revision(folder)
+            if tokenizer is None and revision and may_fetch:
+                return hub_tokenizer(name, revision)
+            return tokenizer
+    return load_tokenizer(shared if named else None)
