@@ -22,6 +22,7 @@ from workbench.analysis.evidence import Added
 from workbench.analysis.findings import SideName
 from workbench.analysis.harm import kl_divergence
 from workbench.checkpoint.lazy import LazyModel
+from workbench.diagnosis.idle import idle_attention
 from workbench.diagnosis.measure import Measured, Measurer
 from workbench.diagnosis.pinning import Pair, PinnedRun, declared_kv_dtype
 from workbench.diagnosis.reference import Reference
@@ -87,6 +88,7 @@ class Replay:
         self.judgements: dict[str, Judgement] = {}
         sketches = self.trace.manifest.weights.items()
         self.with_tables = {name.rpartition(".")[0] for name, s in sketches if s.buffer}
+        self._finite = not (births.findings or births.tainted)
         self._models: dict[tuple[torch.dtype, str], LazyModel] = {}
 
     def model(self, dtype: torch.dtype, attention: str = "eager") -> LazyModel:
@@ -96,9 +98,12 @@ class Replay:
 
     def run(self, lazy: LazyModel, visit: Any, judged: Any, **options: Any) -> Any:
         title = self.side.upper()
-        return PinnedRun(
-            self.trace, lazy, visit, judged, self.rank or 0, title=title, **options
-        ).run()
+        run = PinnedRun(self.trace, lazy, visit, judged, self.rank or 0, title=title, **options)
+        # In place of an inf or NaN, the run goes on with what it computed itself.
+        if not judged or run.watch or not self._finite:
+            return run.run()
+        with idle_attention(lazy.model, self.trace, judged):
+            return run.run()
 
     def judge(self) -> dict[str, Judgement]:
         longest = max(len(s.prompt_ids) for s in self.trace.manifest.sequences)
