@@ -85,6 +85,7 @@ def test_every_fault_is_reported_with_its_side_and_place():
     ]
 
 
+@pytest.mark.slow
 def test_the_checkpoint_settles_which_live_side_has_wrong_weights(checkpoint):
     from transformers import AutoModelForCausalLM
 

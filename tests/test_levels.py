@@ -24,6 +24,7 @@ def test_fingerprints_add_up_across_shards():
     torch.testing.assert_close(joined, fingerprint(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "t5", "mixtral"])
 def test_a_fingerprint_estimates_what_a_full_trace_measures(family):
     full = wb.compare(base(family), variant(family, "bfloat16"), prompts=IDS, replay=False)
@@ -55,6 +56,7 @@ def test_fingerprints_name_a_birth():
     assert (result.verdict.status, result.verdict.module) == ("collapse", culprit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "t5", "opt"])
 @pytest.mark.parametrize(
     "only", [{"only_layers": 2}, {"only_modules": "*.1.*"}, {"only_tokens": "2-8"}]

@@ -9,6 +9,8 @@ import workbench as wb
 from benchmarks.models import base, prompts, variant
 from tests.conftest import planted
 
+pytestmark = pytest.mark.slow
+
 
 def outcomes(folder, capsys):
     """The script's status, and its word on the sound module, the side's weights and the trace."""
@@ -36,7 +38,6 @@ def test_the_script_shows_the_mismatch(tmp_path, capsys, fault, family, dtype, w
     assert outcomes(folder, capsys) == (1, ["ok", with_its_weights, "MISMATCH"])
 
 
-@pytest.mark.slow
 def test_the_script_runs_alone_on_one_layers_weights(tmp_path):
     result, culprit = planted("scrambled_weight")
     folder = result.to_reproducer(tmp_path)

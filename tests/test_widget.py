@@ -104,6 +104,7 @@ def test_saved_traces_and_the_python_that_repeats_them(tmp_path):
     assert bench.result.verdict.module == OVERFLOWS
 
 
+@pytest.mark.slow
 def test_from_an_audit_to_operations_cure_exports_and_a_sweep(tmp_path):
     public = wb.Workbench(a=None, b=overflowing("float16"), prompts=IDS, new_tokens=2)
     bench = public._bench
