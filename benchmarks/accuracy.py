@@ -20,7 +20,7 @@ from benchmarks.cases import NEW_TOKENS, Built, Case, fault_cases, healthy_cases
 from benchmarks.engine_cases import engine_cases
 from benchmarks.models import prompts, variant
 from benchmarks.parts import Parts, change_output
-from workbench.analysis.tolerances import MARGIN
+from workbench.metrics.tolerances import MARGIN
 from workbench.runner.progress import listener
 
 TARGET = 0.95

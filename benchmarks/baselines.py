@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from workbench.analysis.align import Alignment, row_width
+from workbench.metrics.align import Alignment, row_width
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY
 

@@ -16,12 +16,12 @@ from unittest import mock
 from benchmarks.models import base
 from benchmarks.speed import Work, bare, capture_works, comparison_works, seconds, token_ids
 from workbench import api
-from workbench.diagnosis.pinning import PinnedRun
-from workbench.diagnosis.reference import Reference
 from workbench.engines import torch_model
 from workbench.engines.stepping import Stepper
-from workbench.recording import sink
-from workbench.recording.recorder import Recorder
+from workbench.recorder import sink
+from workbench.recorder.hooks import Recorder
+from workbench.replay.pinning import PinnedRun
+from workbench.replay.reference import Reference
 from workbench.runner import session
 from workbench.runner.progress import listener
 from workbench.trace.chunks import ChunkFile

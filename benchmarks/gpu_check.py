@@ -16,8 +16,8 @@ import workbench as wb
 from benchmarks.speed import bare, capture_works, ratios
 from workbench.checkpoint.rtn import write_gptq
 from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
-from workbench.engines.environment import describe_environment
 from workbench.engines.locations import engine_python
+from workbench.recorder.environment import describe_environment
 
 # Wide enough for Marlin's tiles. Exllama changes its arithmetic above 50 rows, so one prompt is
 # longer than that, and the decode steps are shorter.

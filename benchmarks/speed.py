@@ -23,8 +23,8 @@ import torch
 
 import workbench as wb
 from benchmarks.models import PROMPT_FILE, TRAINED, base, variant
-from workbench.engines.environment import describe_environment
 from workbench.engines.tokens import load_tokenizer
+from workbench.recorder.environment import describe_environment
 from workbench.runner.progress import listener
 
 Work = Callable[[], object]

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoint.gptq import Packed, Scheme, read_zeros, unpack
 from workbench.checkpoint.rtn import quantise
+from workbench.formats.gptq import Packed, Scheme, read_zeros, unpack
 
 SWITCH = "PLANTED_FAULT_FILE"
 LAYER = 1

@@ -11,7 +11,7 @@ from torch import nn
 import workbench as wb
 from benchmarks.models import base, variant
 from tests.conftest import IDS, save
-from workbench.bundle import write_bundle
+from workbench.recorder.bundle import bundled_sources, write_bundle
 
 PADDED = torch.tensor([IDS[0], [0] * 9 + IDS[1]])
 GREEDY = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
@@ -59,10 +59,9 @@ def assert_agrees(result):
 
 @pytest.mark.slow
 def test_it_needs_only_torch(tmp_path):
-    source = write_bundle(tmp_path / "recorder.py").read_text()
-    for node in ast.walk(ast.parse(source, feature_version=(3, 9))):
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "_load":
-            ast.parse(node.args[1].value, feature_version=(3, 9))
+    loader = write_bundle(tmp_path / "recorder.py").read_text()
+    for source in (loader, *bundled_sources().values()):
+        ast.parse(source, feature_version=(3, 9))
     run = subprocess.run([sys.executable, "-I", "-c", ALONE], cwd=tmp_path, capture_output=True)
     assert run.returncode == 0, run.stderr.decode()
     good, bad = tmp_path / "good.zip", tmp_path / "bad.zip"

@@ -11,9 +11,13 @@ from benchmarks.models import base
 from tests.conftest import IDS, byte_tokenizer
 from workbench.engines.task import Task
 from workbench.runner import cache, progress
-from workbench.runner.sides import Side
+from workbench.runner.sides import read_sides
 
 TASK = Task(IDS, 2)
+
+
+def side_of(config, tokenizer=None):
+    return read_sides([config], tokenizer=tokenizer)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +27,7 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def side(checkpoint, tmp_path):
-    return Side(wb.Config(model=str(shutil.copytree(checkpoint, tmp_path / "model"))))
+    return side_of(wb.Config(model=str(shutil.copytree(checkpoint, tmp_path / "model"))))
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +72,9 @@ def test_a_second_capture_starts_no_worker_and_repeats_the_same_way(side, tmp_pa
 def test_everything_that_affects_a_trace_changes_its_key(side, tmp_path, monkeypatch):
     keys = [cache.key(side, TASK)]
     assert cache.key(side, TASK) == keys[0]
-    keys.append(cache.key(Side(side.config.replace(dtype="fp16")), TASK))
+    keys.append(cache.key(side_of(side.config.replace(dtype="fp16")), TASK))
     keys.append(cache.key(side, Task(IDS, 3)))
-    keys.append(cache.key(Side(side.config, tokenizer=byte_tokenizer()), TASK))
+    keys.append(cache.key(side_of(side.config, tokenizer=byte_tokenizer()), TASK))
     monkeypatch.setenv("SOME_KERNEL_SWITCH", "1")
     keys.append(cache.key(side, TASK))
     (tmp_path / "patches").mkdir()
@@ -90,7 +94,7 @@ def test_another_interpreters_packages_count(side, tmp_path):
     python, packages = tmp_path / "env/bin/python", tmp_path / "env/lib/python3.12/site-packages"
     python.parent.mkdir(parents=True)
     python.touch(0o700)
-    other = Side(side.config.replace(python=str(python)))
+    other = side_of(side.config.replace(python=str(python)))
     assert cache.key(other, TASK) is None
     for name in ("torch", "vllm"):
         (packages / name).mkdir(parents=True)
@@ -130,7 +134,7 @@ def test_failures_repeats_and_live_modules_are_never_kept(side, runs):
     assert failed.failed
     runs(run=lambda: failed)
     runs(Task(IDS, 2, repeats=2))
-    runs(side=Side(side.config, base("llama")))
+    runs(side=side_of(side.config, base("llama")))
     assert entries() == []
 
 

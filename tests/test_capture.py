@@ -12,7 +12,7 @@ from benchmarks.models import TINY, TRAINED, base, prompts, variant
 from tests.conftest import IDS, save
 from workbench.checkpoint.locate import folder_at_hand
 from workbench.engines import tokens
-from workbench.recording.modules import hookable
+from workbench.recorder.modules import hookable
 
 MODELS = [*TINY, *(pytest.param(name, marks=pytest.mark.slow) for name in TRAINED)]
 

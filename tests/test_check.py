@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 import workbench as wb
 from benchmarks.models import TRAINED, variant
 from tests.conftest import save
-from workbench.checkpoint.gptq import Scheme
+from workbench.check import check
 from workbench.checkpoint.rtn import quantise, write_gptq
 from workbench.checkpoint.tiny import tiny_model
-from workbench.diagnosis.check import check
+from workbench.formats.gptq import Scheme
 
 DOWN = "model.layers.1.mlp.down_proj"
 

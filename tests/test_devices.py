@@ -7,7 +7,7 @@ import workbench as wb
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS
-from workbench.engines.transformers_engine import require_device
+from workbench.engines.devices import require_device
 
 pytestmark = pytest.mark.slow
 

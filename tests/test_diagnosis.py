@@ -15,9 +15,9 @@ from benchmarks.faults import FAULTS
 from benchmarks.models import base, prompts, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS, planted, save
-from workbench.analysis.divergence import relative_error
-from workbench.analysis.harm import is_looping
 from workbench.checkpoint.tiny import tiny_model
+from workbench.metrics.divergence import relative_error
+from workbench.metrics.harm import is_looping
 
 
 def overflowing(dtype):

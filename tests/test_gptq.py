@@ -12,13 +12,13 @@ import workbench as wb
 from benchmarks.models import TRAINED, base, prompts
 from benchmarks.planting import planted_trace
 from tests.conftest import IDS, ROOT, save
-from workbench.checkpoint.gptq import BITS, pack, unpack
 from workbench.checkpoint.rtn import write_gptq
 from workbench.checkpoint.skeleton import empty_model, load_config
 from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
 from workbench.checkpoint.weights import CheckpointWeights
-from workbench.diagnosis.what_if import split_sum
 from workbench.engines.locations import engine_python
+from workbench.formats.gptq import BITS, pack, unpack
+from workbench.search.what_if import split_sum
 
 slow = pytest.mark.slow
 WRITTEN = {

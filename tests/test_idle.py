@@ -5,7 +5,7 @@ import torch
 
 import workbench as wb
 from benchmarks.models import TINY, base, prompts, variant
-from workbench.diagnosis import idle, replay
+from workbench.replay import idle, replay
 from workbench.trace.schema import block_of
 
 

@@ -4,9 +4,9 @@ import workbench as wb
 from tests.conftest import ROOT
 
 ORDER = [
-    *("base", "config", "trace", "checkpoint", "recording", "engines", "runner", "bundle"),
-    *("analysis", "diagnosis", "views", "result", "api", "bisection", "sweeps", "widgets"),
-    *("cli", "__main__"),
+    *("base", "config", "trace", "formats", "checkpoint", "recorder", "engines", "runner"),
+    *("metrics", "replay", "verdict", "explain", "search", "check", "views"),
+    *("result", "api", "widgets", "cli", "__main__"),
 ]
 
 

@@ -6,21 +6,30 @@ engine.
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.analysis.verdict import Verdict
-    from workbench.api import assert_agree, audit, capture, compare, fp16_overflows, what_if
+    from workbench.api import (
+        assert_agree,
+        audit,
+        bisect,
+        capture,
+        compare,
+        fp16_overflows,
+        sweep,
+        what_if,
+    )
     from workbench.base.errors import UsageError
-    from workbench.bisection import bisect
+    from workbench.check import check
     from workbench.config.prompts import read_prompts
     from workbench.config.settings import Config
-    from workbench.diagnosis.check import check
     from workbench.engines.interventions import keep_in_fp32
     from workbench.result import Result
-    from workbench.sweeps import sweep
     from workbench.trace.reader import Trace
+    from workbench.verdict.summary import Verdict
     from workbench.widgets.workbench import Workbench
 
 __version__ = "0.1.0"
@@ -49,11 +58,9 @@ _HOMES = {
     "Result": "result",
     "Trace": "trace.reader",
     "UsageError": "base.errors",
-    "Verdict": "analysis.verdict",
+    "Verdict": "verdict.summary",
     "Workbench": "widgets.workbench",
-    "sweep": "sweeps",
-    "bisect": "bisection",
-    "check": "diagnosis.check",
+    "check": "check",
     "keep_in_fp32": "engines.interventions",
     "read_prompts": "config.prompts",
 }
@@ -63,6 +70,16 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
     return getattr(import_module(f"workbench.{_HOMES.get(name, 'api')}"), name)
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing the folder `check` must not put it in the place of the function."""
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __dir__() -> list[str]:

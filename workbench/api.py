@@ -3,46 +3,50 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from workbench.analysis.observation import observe
-from workbench.analysis.ranges import Ranges
-from workbench.analysis.tolerances import limits
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, writable
 from workbench.checkpoint.architecture import require_same_architecture
-from workbench.config.selection import check_level, read_filters
-from workbench.diagnosis.audit import float32_side
-from workbench.diagnosis.investigation import Investigation
-from workbench.diagnosis.reference import NoReferenceError, Reference
-from workbench.diagnosis.what_if import layers_at_risk
+from workbench.config.prompts import Prompts
+from workbench.config.selection import Spans, check_level, read_filters
+from workbench.engines.devices import require_device
 from workbench.engines.stepping import input_device
 from workbench.engines.task import Task
-from workbench.engines.transformers_engine import require_device
+from workbench.explain.investigation import Investigation
+from workbench.metrics.observation import observe
+from workbench.metrics.ranges import Ranges
+from workbench.metrics.tolerances import limits
+from workbench.replay.audit import float32_side
+from workbench.replay.reference import NoReferenceError, Reference
 from workbench.result import Result
-from workbench.runner.pair import after, first_task, record, record_pair, whole_number
-from workbench.runner.sides import Side, read_sides
+from workbench.runner.pair import first_task, following, record, record_pair, whole_number
+from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
+from workbench.search.bisection import Bisection, separate
+from workbench.search.sweeps import label_of, run_cells
+from workbench.search.what_if import layers_at_risk
 from workbench.trace.reader import Trace
+from workbench.views.sweep import Sweep
 
 
 def compare(
-    a: Any,
-    b: Any,
+    a: SideLike,
+    b: SideLike,
     *,
     model: PathLike | None = None,
-    prompts: Sequence[Any] | None = None,
+    prompts: Prompts | None = None,
     new_tokens: int = 8,
-    tokenizer: Any = None,
+    tokenizer: TokenizerLike = None,
     repeats: int = 1,
     level: str = "auto",
-    only_layers: Any = None,
-    only_modules: Any = None,
-    only_tokens: Any = None,
+    only_layers: Spans = None,
+    only_modules: str | Sequence[str] | None = None,
+    only_tokens: Spans = None,
     replay: bool = True,
     replay_device: str | None = None,
 ) -> Result:
@@ -59,17 +63,17 @@ def compare(
 
 
 def audit(
-    side: Any,
+    side: SideLike,
     *,
     model: PathLike | None = None,
-    prompts: Sequence[Any] | None = None,
+    prompts: Prompts | None = None,
     new_tokens: int = 8,
-    tokenizer: Any = None,
+    tokenizer: TokenizerLike = None,
     repeats: int = 1,
     level: str = "auto",
-    only_layers: Any = None,
-    only_modules: Any = None,
-    only_tokens: Any = None,
+    only_layers: Spans = None,
+    only_modules: str | Sequence[str] | None = None,
+    only_tokens: Spans = None,
     replay: bool = True,
     replay_device: str | None = None,
 ) -> Result:
@@ -81,22 +85,22 @@ def audit(
     b = record(side_b, "B", task)
     side_a = float32_side(side_b, b, device)
     given = prompts is not None and side_b.trace is not None
-    a = record(side_a, "A", after(b, dataclasses.replace(task, repeats=1), given))
+    a = record(side_a, "A", following(b, dataclasses.replace(task, repeats=1), given))
     return _diagnose((side_a, side_b), (a, b), replay, device, "audit")
 
 
 def capture(
-    side: Any,
+    side: SideLike,
     *,
     model: PathLike | None = None,
-    prompts: Sequence[Any] | None = None,
+    prompts: Prompts | None = None,
     new_tokens: int = 8,
-    tokenizer: Any = None,
+    tokenizer: TokenizerLike = None,
     repeats: int = 1,
     level: str = "auto",
-    only_layers: Any = None,
-    only_modules: Any = None,
-    only_tokens: Any = None,
+    only_layers: Spans = None,
+    only_modules: str | Sequence[str] | None = None,
+    only_tokens: Spans = None,
     follow: Trace | PathLike | None = None,
     out: PathLike | None = None,
 ) -> Trace:
@@ -117,11 +121,11 @@ def capture(
         require_same_architecture(leader[0].outline(), outline)
         if leader[0].trace.failed:
             raise UsageError("The trace to follow is of a run that failed. Follow a complete one.")
-        task = after(leader[0].trace, task, prompts is not None)
+        task = following(leader[0].trace, task, prompts is not None)
     return record(ours, "capture", task, out)
 
 
-def assert_agree(a: Any, b: Any, **options: Any) -> Result:
+def assert_agree(a: SideLike, b: SideLike, **options: Any) -> Result:
     """For a test suite: `compare`, and fail with the verdict's summary unless the two agree."""
     __tracebackhide__ = True
     result = compare(a, b, **options)
@@ -130,7 +134,7 @@ def assert_agree(a: Any, b: Any, **options: Any) -> Result:
     return result
 
 
-def fp16_overflows(side: Any, **options: Any) -> pd.DataFrame:
+def fp16_overflows(side: SideLike, **options: Any) -> pd.DataFrame:
     """From a bfloat16 or float32 run alone, the modules whose values would not fit in float16.
 
     `side` is a trace, or anything that `capture` takes, with its options.
@@ -148,7 +152,7 @@ def fp16_overflows(side: Any, **options: Any) -> pd.DataFrame:
 
 
 def what_if(
-    side: Any, *, sms: int, tp: int = 1, model: PathLike | None = None, **options: Any
+    side: SideLike, *, sms: int, tp: int = 1, model: PathLike | None = None, **options: Any
 ) -> pd.DataFrame:
     """An emulation: redo each quantised linear, on its recorded inputs, with its sum split as a GPU
     with `sms` multiprocessors would split it at this `tp`. The layers most at risk come first.
@@ -195,3 +199,55 @@ def _diagnose(
     case = Investigation(observe(*traces), {"a": sides[0], "b": sides[1]}, replay, device)
     case.run()
     return Result(case, verb)
+
+
+def sweep(
+    reference: SideLike | None,
+    configs: Sequence[SideLike] | Mapping[str, SideLike],
+    *,
+    model: PathLike | None = None,
+    prompts: Prompts | None = None,
+    lengths: Sequence[int] | None = None,
+    new_tokens: int = 8,
+    tokenizer: TokenizerLike = None,
+    **options: Any,
+) -> Sweep[Result]:
+    """Compare each of `configs`, as B, with `reference`; with None, audit each.
+
+    `configs` is a list of sides, or a dict from labels to sides. With `lengths`, each prompt is cut
+    or repeated to each of those numbers of tokens. Other options go to `compare`.
+    """
+    leaders = [] if reference is None else [reference]
+    shared = {"model": model, "new_tokens": new_tokens, "tokenizer": tokenizer, **options}
+
+    def read(side: SideLike) -> list[Side]:
+        return read_sides([*leaders, side], model, tokenizer)
+
+    def judge(side: SideLike, asked: Prompts | None) -> Result:
+        if reference is None:
+            return audit(side, prompts=asked, **shared)
+        return compare(reference, side, prompts=asked, **shared)
+
+    task = first_task(prompts, new_tokens, options.get("repeats", 1))
+    cells = run_cells(configs, prompts, task, lengths, read, judge)
+    return Sweep("its checkpoint in float32" if reference is None else label_of(reference), cells)
+
+
+def bisect(
+    a: SideLike,
+    b: SideLike,
+    *,
+    model: PathLike | None = None,
+    tokenizer: TokenizerLike = None,
+    **options: Any,
+) -> Bisection:
+    """Take the broken side back towards the sound one, a setting at a time, and keep each change
+    under which it stays broken in the same way. What cannot be taken back is the cause.
+    """
+    sides = read_sides([a, b], model, tokenizer)
+    if not all(side.is_config for side in sides):
+        raise UsageError("bisect runs both sides again. Give two configurations, not traces.")
+    first = compare(*sides, **options)
+    rest = {key: value for key, value in options.items() if key not in ("prompts", "new_tokens")}
+    traces = (first.trace_a, first.trace_b)
+    return separate(sides, traces, first.verdict, lambda x, y: compare(x, y, **rest).verdict)

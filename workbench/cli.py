@@ -231,7 +231,7 @@ def _what_if(args: argparse.Namespace) -> int:
 
 
 def _bundle(args: argparse.Namespace) -> int:
-    from workbench.bundle import write_bundle
+    from workbench.recorder.bundle import write_bundle
 
     _say(f"Wrote {write_bundle(args.out)}")
     return 0

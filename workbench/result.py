@@ -9,24 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.evidence import Check, CureSearch
-from workbench.analysis.findings import Finding, SideName
-from workbench.analysis.harm import Harm
-from workbench.analysis.verdict import Verdict
 from workbench.base.errors import UsageError, suggest
 from workbench.base.files import PathLike, write_text
 from workbench.base.text import count
 from workbench.config.settings import Config
-from workbench.diagnosis import inside
-from workbench.diagnosis.cure import Cure
-from workbench.diagnosis.investigation import Investigation
-from workbench.diagnosis.reproducer import write_reproducer
+from workbench.explain import inside
+from workbench.explain.investigation import Investigation
+from workbench.explain.reproducer import write_reproducer
+from workbench.metrics.findings import Finding, SideName
+from workbench.metrics.harm import Harm
 from workbench.runner.pair import whole_number
 from workbench.runner.sides import Side
+from workbench.search.cure import Cure
+from workbench.search.trials import CureSearch
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Operation
+from workbench.verdict.evidence import Check
+from workbench.verdict.summary import Verdict
 from workbench.views import command, plain
+from workbench.views.comparison import Comparison
 from workbench.views.redaction import redacted
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ class Result:
         trace, source = self._case.seen.traces[name], self._case.sides[name]
         if module not in trace.modules:
             raise UsageError(f"There is no module {module!r}. {suggest(module, trace.modules)}")
-        if source.trace is None and source.config.engine != "vllm":
+        if source.can_be_watched:
             operations = inside.run_and_watch(source, name, trace, module)
         elif name in self._case.replays:
             operations = inside.sound_operations(self._case.replays[name], module)

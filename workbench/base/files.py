@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import tempfile
@@ -9,9 +10,9 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Union
+from typing import Any, BinaryIO, Union
 
-from workbench.base.errors import UsageError
+from workbench.base.errors import UsageError, one_line
 
 PathLike = Union[str, "os.PathLike[str]"]
 
@@ -108,3 +109,13 @@ def write_text(path: PathLike, text: str) -> Path:
     with replacing(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
     return Path(path).expanduser()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path} ({one_line(error)}). Download it again.") from None
+    if not isinstance(data, dict):
+        raise UsageError(f"{path} is not a JSON object. Download it again.")
+    return data

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -35,7 +34,10 @@ class TensorFiles:
             except (OSError, SafetensorError) as error:
                 self.unreadable[path.name] = one_line(error)
 
-    def read(self, name: str, index: Any = None) -> torch.Tensor:
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries
+
+    def read(self, name: str, index: slice | tuple[slice, ...] | None = None) -> torch.Tensor:
         # Opened anew each time: pages of a mapping that stays open count as our memory.
         with safe_open(self.entries[name].file, "pt") as file:
             tensor = file.get_tensor(name) if index is None else file.get_slice(name)[index]

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from workbench.base.heap import trim_heap
-from workbench.checkpoint.weights import ALL, Weights
+from workbench.checkpoint.weights import Weights
+from workbench.formats.interface import ALL
 
 _TILE = 2**23  # elements of a weight that are upcast at once
 _TRIMMED = 2**22  # elements of a weight whose tiles leave gaps in the heap worth giving back
@@ -26,6 +27,8 @@ class OnDemand(dict[str, Any]):
     Asking for a weight by name reads it. Iterating gives placeholders that take no memory and have
     the right shape, dtype and device, which is all that `model.dtype` and the like look at.
     """
+
+    reads_on_demand = True  # so the recorder does not sketch the placeholders
 
     def __init__(self, placeholders: dict[str, Any], fetch: Callable[[str], torch.Tensor]) -> None:
         super().__init__(placeholders)

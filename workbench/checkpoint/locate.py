@@ -3,22 +3,57 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workbench.base.errors import UsageError, one_line
+from workbench.base.errors import UsageError
+from workbench.base.files import read_json
+from workbench.config.settings import Config
 
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder")
 _DIGEST_SAMPLES = 64
 _SAMPLE_BYTES = 4096
 
 
-def find_folder(name: str, revision: str | None = None, token: str | None = None) -> Path:
-    """The folder with the model's config.json. For a hub model, only that file is fetched."""
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model, found once. The run, the trace cache and the replay all read this one folder."""
+
+    name: str
+    folder: Path  # holds config.json; a hub model's weights may be still to come
+
+    @property
+    def revision(self) -> str | None:
+        return hub_revision(self.folder)
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(weight_files(self.folder))
+
+    def digest(self) -> str | None:
+        return checkpoint_digest(self.folder) if self.has_weights else None
+
+
+def find(config: Config) -> Checkpoint:
+    """The checkpoint that a configuration names. Of a hub model, only config.json is fetched."""
+    name = str(config.model)
+    hub = {key: config.args.get(key, "").strip('"') or None for key in _HUB_OPTIONS}
+    hub["token"] = hub["token"] or config.env.get("HF_TOKEN")
+    return Checkpoint(name, _find_folder(name, hub))
+
+
+def at_hand(name: str | None, revision: str | None = None) -> Checkpoint | None:
+    """The model if its weights are here already. Never touches the network."""
+    folder = folder_at_hand(name, revision)
+    return Checkpoint(name, folder) if name and folder else None
+
+
+def _find_folder(name: str, hub: dict[str, Any]) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
-    path = Path(name).expanduser()
+    path = Path(name).expanduser() / (hub["subfolder"] or "")
     if path.is_dir():
         if not (path / "config.json").is_file():
             raise UsageError(f"{name} has no config.json. Name the folder that holds the model.")
@@ -28,7 +63,7 @@ def find_folder(name: str, revision: str | None = None, token: str | None = None
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UsageError(f"There is no model folder {name!r}. Check the path, or give a hub name.")
     try:
-        return Path(hf_hub_download(name, "config.json", revision=revision, token=token)).parent
+        return Path(hf_hub_download(name, "config.json", **hub)).parent
     except errors.GatedRepoError:
         raise UsageError(
             f"The model {name!r} is gated. Accept its terms at huggingface.co/{name}, "
@@ -41,46 +76,38 @@ def find_folder(name: str, revision: str | None = None, token: str | None = None
         ) from None
 
 
-def download(name: str, revision: str | None = None, token: str | None = None) -> Path:
-    """The model's folder, with its safetensors, settings and tokenizer in it."""
+def download(checkpoint: Checkpoint, token: str | None = None) -> None:
+    """Fill a hub model's folder with its safetensors, settings and tokenizer."""
     from huggingface_hub import snapshot_download
 
-    if Path(name).is_dir():
-        return Path(name)
-    wanted = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
-    return Path(snapshot_download(name, revision=revision, token=token, allow_patterns=wanted))
+    if checkpoint.revision and not Path(checkpoint.name).is_dir():
+        wanted = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
+        revision = checkpoint.revision
+        snapshot_download(checkpoint.name, revision=revision, token=token, allow_patterns=wanted)
 
 
 def folder_at_hand(name: str | None, revision: str | None = None) -> Path | None:
     """The model's folder if its weights are here already. Never touches the network."""
-    from huggingface_hub import try_to_load_from_cache
-
     if not name:
         return None
     try:
         folder = Path(name).expanduser()
         if not folder.is_dir():
+            from huggingface_hub import try_to_load_from_cache
+
             cached = try_to_load_from_cache(name, "config.json", revision=revision)
             if not isinstance(cached, str):
                 return None
             folder = Path(cached).parent
         return folder if (folder / "config.json").is_file() and weight_files(folder) else None
-    except (ValueError, OSError, RuntimeError):  # not a possible path or hub name
+    except (ValueError, OSError, RuntimeError, ImportError):  # no such path, name or hub
         return None
 
 
 def hub_revision(folder: Path) -> str | None:
-    return folder.name if folder.parent.name == "snapshots" else None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path} ({one_line(error)}). Download it again.") from None
-    if not isinstance(data, dict):
-        raise UsageError(f"{path} is not a JSON object. Download it again.")
-    return data
+    """The commit, from its place in the hub's cache: `models--NAME/snapshots/COMMIT`."""
+    snapshots = (p for p in (folder, *folder.parents) if p.parent.name == "snapshots")
+    return next((p.name for p in snapshots if p.parents[1].name.startswith("models--")), None)
 
 
 def weight_files(folder: Path) -> list[Path]:

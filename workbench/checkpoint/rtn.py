@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import save_file
 
 from workbench import __version__
-from workbench.checkpoint.gptq import SETTINGS_FILES, Scheme, pack
 from workbench.checkpoint.lazy import is_linear
+from workbench.formats.gptq import SETTINGS_FILES, Scheme, pack
 from workbench.trace.schema import block_of
 
 

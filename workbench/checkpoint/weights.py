@@ -12,10 +12,9 @@ from torch import nn
 
 from workbench.checkpoint.assembly import Assembler
 from workbench.checkpoint.files import TensorFiles
-from workbench.checkpoint.gptq import Packed, read_packed, read_scheme
 from workbench.checkpoint.skeleton import auto_class, quiet_transformers
-
-ALL = slice(None)
+from workbench.formats.interface import ALL, Tile
+from workbench.formats.registry import is_quantised, stored_format
 
 
 class Weights(Protocol):
@@ -38,7 +37,7 @@ def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 class LiveWeights:
     def __init__(self, model: nn.Module, without: frozenset[str] = frozenset()) -> None:
-        packed = tuple(f"{n}." for n, m in model.named_modules() if hasattr(m, "qweight"))
+        packed = tuple(f"{n}." for n, m in model.named_modules() if is_quantised(m))
         self._tensors = {
             name: tensor
             for name, tensor in stored_tensors(model).items()
@@ -67,7 +66,10 @@ class CheckpointWeights:
 
     def __init__(self, folder: Path, skeleton: nn.Module) -> None:
         self.folder, self.files = folder, TensorFiles(folder)
-        self._config, self.scheme = skeleton.config, read_scheme(folder)
+        self._config = skeleton.config
+        stored = stored_format(folder)
+        self._format = stored[0] if stored else None
+        self.layout = stored[1] if stored else None
         conv = (n for n, m in skeleton.named_modules() if type(m).__name__ == "Conv1D")
         self._transposed = {f"{name}.weight" for name in conv}
         self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
@@ -104,22 +106,30 @@ class CheckpointWeights:
             )
         return LiveWeights(model, frozenset(report["missing_keys"]))
 
-    def is_packed(self, name: str) -> bool:
-        """Whether this weight is stored in a GPTQ layout that we can read."""
-        readable = self.scheme is not None and self.scheme.readable
-        return readable and name.removesuffix("weight") + "qweight" in self.keys
+    def _packed_prefix(self, name: str) -> str | None:
+        if self._format is None or self.layout is None or not self.layout.readable:
+            return None
+        key = self.keys.get(name.removesuffix("weight") + self._format.PARTS[0])
+        return None if key is None else key.rpartition(".")[0]
 
-    def packed(self, name: str, outputs: slice = ALL) -> Packed:
-        prefix = self.keys[name.removesuffix("weight") + "qweight"].removesuffix(".qweight")
-        assert self.scheme is not None
-        scheme = self.scheme.for_module(prefix) or self.scheme
-        return read_packed(self.files, prefix, scheme, outputs)
+    def is_packed(self, name: str) -> bool:
+        """Whether this weight is stored in a quantised layout that we can read."""
+        return self._packed_prefix(name) is not None
+
+    def packed(self, name: str, outputs: slice = ALL) -> Tile:
+        assert self.layout is not None
+        return self.layout.read(self.files, str(self._packed_prefix(name)), outputs)
+
+    def grid(self, name: str) -> object:
+        """What a weight is rounded to; None for a dense one."""
+        prefix = self._packed_prefix(name)
+        return None if self.layout is None or prefix is None else self.layout.grid(prefix)
 
     def has(self, name: str) -> bool:
         if self.is_packed(name):
             return True
         if not self.files.entries:
-            return self.scheme is None and self._loaded.has(name)
+            return self.layout is None and self._loaded.has(name)
         shape, key = self._assembler.shape(name), self.keys.get(name)
         if shape is None and key is not None and key not in self._assembler.taken:
             shape = self.files.entries[key].shape

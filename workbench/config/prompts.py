@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Union
 
@@ -13,6 +13,7 @@ from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
 
 Prompt = Union[str, list[int], list[dict[str, Any]]]
+Prompts = Sequence[Union[str, Sequence[int], Sequence[Mapping[str, object]]]]  # as users give them
 
 DEFAULT_PROMPT = (
     "The lighthouse keeper climbed the stairs every evening, trimmed the wick, and wrote the "

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Union
 
 from workbench.base.errors import UsageError, suggest
 
+Spans = Union[str, int, Collection[int], None]  # as in "4-6,9"
 LEVELS = ("auto", "full", "fingerprint")
 
 

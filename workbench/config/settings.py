@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.base.errors import UsageError, suggest
+from workbench.config.engines import DEFAULT, ENGINES, PASTED
 from workbench.config.pairs import decoded, join_pairs, split_pairs
 from workbench.config.paste.cleaning import clean
 from workbench.config.paste.reading import read_paste
@@ -21,7 +22,7 @@ def _spellings(**names: str) -> dict[str, str]:
     return {word: name for name, words in names.items() for word in [*words.split(), name]}
 
 
-_ENGINES = _spellings(transformers="hf", gptqmodel="", vllm="")
+_ENGINES = {"hf": DEFAULT, **{name: name for name in ENGINES}}
 _DTYPES = _spellings(float16="fp16 half f16", bfloat16="bf16", float32="fp32 float f32", auto="")
 _KERNELS = _spellings(
     marlin="gptq_marlin",
@@ -103,7 +104,7 @@ class Config:
     """One way of running a model. docs/usage.md lists the keys; `str(config)` parses back."""
 
     model: str | None = None
-    engine: str = "transformers"
+    engine: str = DEFAULT
     dtype: str = "auto"
     tp: int = 1
     kernel: str | None = None
@@ -129,7 +130,7 @@ class Config:
         for prefix, name in _PREFIXES.items():
             object.__setattr__(self, name, _strings(prefix, getattr(self, name) or {}))
         # An engine may register more backends, so only a near miss counts as a slip here.
-        if self.engine != "vllm" and self.attention and self.attention.isidentifier():
+        if self.engine != PASTED and self.attention and self.attention.isidentifier():
             close = difflib.get_close_matches(self.attention, ATTENTION, cutoff=0.75)
             if close and self.attention not in ATTENTION:
                 hint = suggest(self.attention, ATTENTION)
@@ -143,7 +144,7 @@ class Config:
         text = text.lstrip("\ufeff").strip()
         paste = None if _starts_with_key(text) else read_paste(text)
         if paste is not None:
-            config = cls.from_pairs([("engine", "vllm"), *paste.pairs.items()])
+            config = cls.from_pairs([("engine", PASTED), *paste.pairs.items()])
             return config.replace(ignored=tuple(paste.ignored), pasted=paste.text)
         if "=" not in text:
             hint = f"Did you mean 'dtype={text}'?" if text.lower() in _DTYPES else _hint(text)

@@ -1,1 +1,1 @@
-"""One module per engine, and the stepping that they share."""
+"""A folder for each engine, and the stepping that they share."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from workbench.base.errors import UsageError, suggest
-from workbench.recording.slots import map_arguments, map_tensors
+from workbench.recorder.slots import map_arguments, map_tensors
 
 
 def find_modules(model: nn.Module, names: Iterable[str]) -> dict[str, nn.Module]:

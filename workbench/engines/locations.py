@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import workbench
+from workbench.engines.spec import specs
 
 FOLDER_VARIABLE = "WORKBENCH_ENGINES"
 
@@ -16,7 +17,7 @@ def engine_python(engine: str) -> str | None:
     """The interpreter of the environment that `make engines` built, or else this one if it has the
     engine. The working folder is not searched: it may be a stranger's download.
     """
-    if engine == "transformers":
+    if not specs()[engine].own_environment:
         return sys.executable
     homes = [Path(sys.prefix).parent / ".engines", Path(workbench.__file__).parents[1] / ".engines"]
     if os.environ.get(FOLDER_VARIABLE):

@@ -57,10 +57,10 @@ def pass_bytes(config: Config, model: Mapping[str, Any], sequences: Many[Sequenc
 
 
 def require_memory(
-    config: Config, folder: Path | None, layers: int | None, on_gpus: int, work: int = 0
+    config: Config, folder: Path, layers: int | None, on_gpus: int, work: int = 0
 ) -> None:
     """`layers` is the checkpoint's depth, and `work` what a pass needs beside the weights."""
-    if folder is None or config.args:  # arguments may offload, quantise, or use other nodes
+    if config.args:  # arguments may offload, quantise, or use other nodes
         return
     each = weight_bytes(config, folder) / (layers or 1)
     weights, total = each * (config.layers or layers or 1), host_bytes() + on_gpus

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+
+from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
-from workbench.engines.donor import checkpoint_donor
+from workbench.engines.spec import spec_of
 from workbench.engines.task import Engine
 
 
-def create_engine(config: Config, tokenizer: str | None) -> Engine:
-    if config.engine == "vllm":
-        from workbench.engines.vllm.engine import VllmEngine
-
-        return VllmEngine(config, tokenizer)
-    if config.engine == "gptqmodel":
-        from workbench.engines.gptqmodel_engine import GptqModelEngine
-
-        return GptqModelEngine(config, tokenizer, checkpoint_donor)
-    from workbench.engines.transformers_engine import TransformersEngine
-
-    return TransformersEngine(config, tokenizer, checkpoint_donor)
+def create_engine(config: Config, checkpoint: Checkpoint, tokenizer: str | None) -> Engine:
+    module = import_module(f"workbench.engines.{config.engine}.engine")
+    return getattr(module, spec_of(config).engine)(config, checkpoint, tokenizer)

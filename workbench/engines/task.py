@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from workbench.base.errors import one_line, root_cause
 from workbench.trace.fingerprint import SEED
 from workbench.trace.schema import Detail, Manifest, Outcome
 from workbench.trace.spool import Spool
@@ -64,14 +62,3 @@ class EngineError(Exception):
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(outcome.error)
         self.outcome = outcome
-
-
-def from_exception(
-    error: BaseException, loaded: bool, module: str | None = None, step: int | None = None
-) -> Outcome:
-    cause = root_cause(error)
-    message = one_line(cause)
-    if cause is not error:
-        message += f" (raised as {one_line(error, 200)})"
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return Outcome("failed", "runtime" if loaded else "load", message, text, module, step)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping
-from collections.abc import Sequence as Ids
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -48,21 +45,6 @@ def _kept_tokenizer(folder: Path, stamps: object) -> Any:
 def hub_tokenizer(name: str, revision: str) -> Any:
     """Asked for once in a process, so that a machine with no connection waits only once."""
     return load_tokenizer(name, revision=revision)
-
-
-def tokenizer_digest(tokenizer: Any) -> str | None:
-    if not (hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "__len__")):
-        return None
-    template = json.dumps(getattr(tokenizer, "chat_template", None))
-    return hashlib.sha256(
-        _vocabulary_digest(tokenizer, len(tokenizer)) + template.encode()
-    ).hexdigest()[:16]
-
-
-@lru_cache(maxsize=2)
-def _vocabulary_digest(tokenizer: Any, size: int) -> bytes:
-    """Kept, since it is slow beside a small model. `size` notices added tokens."""
-    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).digest()
 
 
 def _encode(prompt: Any, tokenizer: Any, index: int) -> list[int]:
@@ -116,11 +98,3 @@ def _check(ids: list[int], index: int, new_tokens: int, config: Mapping[str, Any
             f"Prompt {index} has {len(ids)} tokens, which with {new_tokens} new ones is past the "
             f"model's context of {context}. Shorten it, or ask for fewer new tokens."
         )
-
-
-def decode(ids: Ids[int], tokenizer: Any) -> str | None:
-    """The text up to and including the first end-of-sequence token, special tokens shown."""
-    if tokenizer is None:
-        return None
-    end = getattr(tokenizer, "eos_token_id", None)
-    return str(tokenizer.decode(list(ids[: ids.index(end) + 1] if end in ids else ids)))

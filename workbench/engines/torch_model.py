@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,53 +11,36 @@ import torch
 from torch import nn
 
 from workbench.base.text import dtype_name
-from workbench.checkpoint.locate import checkpoint_digest, folder_at_hand, hub_revision
-from workbench.checkpoint.sketch import sketch_model
+from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
 from workbench.engines import tokens
-from workbench.engines.environment import describe_environment
 from workbench.engines.generation import Batch, Generator
 from workbench.engines.interventions import find_modules, keep_in_fp32, replaced
 from workbench.engines.memory import pass_bytes
+from workbench.engines.replacement import from_checkpoint
 from workbench.engines.sizing import fitted
 from workbench.engines.stepping import input_device, kv_storage_dtype, takes_cache
 from workbench.engines.task import Progress, Task
-from workbench.recording.modules import describe
-from workbench.recording.operations import OperationWatcher
-from workbench.recording.recorder import Recorder
-from workbench.recording.sink import Sink
+from workbench.formats.registry import is_quantised
+from workbench.recorder.environment import describe_environment
+from workbench.recorder.facts import (
+    describe_model,
+    main_dtype,
+    model_config,
+    sketch_model,
+    tf32_is_on,
+)
+from workbench.recorder.hooks import Recorder
+from workbench.recorder.modules import describe
+from workbench.recorder.operations import OperationWatcher
+from workbench.recorder.sink import Sink
+from workbench.recorder.tokenizers import Tokenizer, decode
 from workbench.trace.schema import Model, Sequence, Step
 from workbench.trace.spool import Spool
 
 # Given a task and this model's dtype, attention and device: a sound model to borrow modules from.
-Donor = Callable[[Task, torch.dtype, str, torch.device], nn.Module]
+Replacements = Callable[[Task, torch.dtype, str, torch.device], nn.Module]
 FP8_LABEL = "emulation: the fp8 KV cache rounds keys and values in torch; no fp8 kernel ran"
-
-
-def model_config(model: nn.Module) -> dict[str, Any]:
-    config = getattr(model, "config", None)
-    if config is not None and hasattr(config, "to_dict"):
-        return dict(config.to_dict())
-    return {"model_type": type(model).__name__}
-
-
-def describe_model(
-    name: str | None, config: dict[str, Any], tokenizer: Any, revision: str | None = None
-) -> Model:
-    folder = folder_at_hand(name, revision)
-    return Model(
-        name=name or None,
-        type=config.get("model_type"),
-        revision=hub_revision(folder) if folder else None,
-        config=config,
-        checkpoint_digest=checkpoint_digest(folder) if folder else None,
-        tokenizer_digest=tokens.tokenizer_digest(tokenizer),
-    )
-
-
-def main_dtype(model: nn.Module) -> torch.dtype:
-    counts = Counter(p.dtype for p in model.parameters() if p.is_floating_point())
-    return counts.most_common(1)[0][0] if counts else torch.float32
 
 
 @contextmanager
@@ -82,9 +64,15 @@ class TorchModel:
     """The engine for a live module, and the base of those that load one."""
 
     def __init__(
-        self, config: Config, model: nn.Module | None, tokenizer: Any, donor: Donor
+        self,
+        config: Config,
+        checkpoint: Checkpoint | None,
+        model: nn.Module | None,
+        tokenizer: Tokenizer | None,
+        replacements: Replacements = from_checkpoint,
     ) -> None:
-        self.config, self.tokenizer, self.donor = config, tokenizer, donor
+        self.config, self.tokenizer, self.replacements = config, tokenizer, replacements
+        self.checkpoint = checkpoint
         self.loaded = model is not None
         self.where: tuple[str | None, int | None] = (None, None)
         if model is not None:
@@ -92,7 +80,7 @@ class TorchModel:
 
     def describe(self) -> Model:
         name = getattr(self.model, "name_or_path", None) or self.config.model
-        facts = describe_model(name, model_config(self.model), self.tokenizer)
+        facts = describe_model(name, self.checkpoint, model_config(self.model), self.tokenizer)
         return dataclasses.replace(facts, live=True)
 
     def load(self, progress: Progress, work: int = 0) -> None:
@@ -124,19 +112,21 @@ class TorchModel:
                 with torch.no_grad():
                     spool.note(weights=sketch_model(self.model))
             _Generation(self, task, spool, progress, sequences).run(Generator(self.model, kv_dtype))
-            if any(hasattr(module, "qweight") for module in self.model.modules()):
+            if any(is_quantised(module) for module in self.model.modules()):
                 spool.note(**self._what_ran())  # some kernels decide what to run at first use
 
     def _intervene(self, task: Task, changes: ExitStack) -> None:
         if task.replace:
             attention = self._what_ran()["effective"].get("attention", "eager")
-            donor = self.donor(task, main_dtype(self.model), attention, input_device(self.model))
-            changes.enter_context(replaced(self.model, task.replace, donor))
+            replacements = self.replacements(
+                task, main_dtype(self.model), attention, input_device(self.model)
+            )
+            changes.enter_context(replaced(self.model, task.replace, replacements))
         changes.enter_context(keep_in_fp32(self.model, [*self.config.keep_fp32, *task.keep_fp32]))
 
     def _what_ran(self) -> dict[str, Any]:
         modules = self.sink.marked(describe(self.model))
-        packed = {name for name, m in self.model.named_modules() if hasattr(m, "qweight")}
+        packed = {name for name, m in self.model.named_modules() if is_quantised(m)}
         kernels = sorted({m.kernel for m in modules if m.name in packed and m.kernel})
         devices = sorted({m.device for m in modules if m.device})
         on_gpu = any(device.startswith("cuda") for device in devices)
@@ -148,16 +138,9 @@ class TorchModel:
             "device": ", ".join(devices),
             "tp": self.config.tp,
             "kv_cache_dtype": self.config.kv_cache_dtype or "auto",
-            "tf32": "on" if on_gpu and _tf32_is_on() else None,
+            "tf32": "on" if on_gpu and tf32_is_on() else None,
         }
         return {"modules": modules, "effective": {k: str(v) for k, v in effective.items() if v}}
-
-
-def _tf32_is_on() -> bool:
-    matmul = torch.backends.cuda.matmul
-    if hasattr(matmul, "fp32_precision"):  # reading the older switch raises once this one is set
-        return bool(matmul.fp32_precision == "tf32")
-    return bool(matmul.allow_tf32)
 
 
 class _Generation:
@@ -233,6 +216,6 @@ class _Generation:
         for index, ids in zip(group, values):
             changes: dict[str, Any] = {name: tuple(ids)}
             if name == "free_ids":
-                changes["text"] = tokens.decode(ids, self.engine.tokenizer)
+                changes["text"] = decode(ids, self.engine.tokenizer)
             self.sequences[index] = dataclasses.replace(self.sequences[index], **changes)
         self.spool.note(sequences=self.sequences)

@@ -30,9 +30,9 @@ from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, stamp
 from workbench.base.privacy import Scrubber, is_secret
 from workbench.base.text import count
-from workbench.checkpoint.locate import folder_at_hand
-from workbench.engines.environment import describe_environment
+from workbench.engines.spec import specs
 from workbench.engines.task import Task
+from workbench.recorder.environment import describe_environment
 from workbench.runner.capabilities import capabilities
 from workbench.runner.process import interpreter
 from workbench.runner.sides import Side
@@ -41,7 +41,6 @@ from workbench.trace.reader import Trace
 DEFAULT_GIB = 10.0
 _PACKAGE = Path(workbench.__file__).parent
 _ENTRY = re.compile(r"[0-9a-f]{64}\.zip")
-_PATCHED_IN_PLACE = ("transformers", "gptqmodel", "vllm")  # people edit these while they debug
 _CODE = (".py", ".so", ".cu", ".json")
 _MOST_OF_DISK = 0.25  # of the free space, for one entry
 _MOST_FILES = 50_000  # in one source tree
@@ -188,13 +187,12 @@ def _facts(side: Side, task: Task) -> Facts | None:
         return None
     config = side.config
     variables = {**os.environ, **config.env}
-    checkpoint = folder_at_hand(config.model, config.args.get("revision"))
-    if checkpoint is None:
+    if side.checkpoint is None or not side.checkpoint.has_weights:
         return None
-    named = [value for value in (*config.args.values(), *config.env.values()) if "/" in value]
+    named = [os.path.expanduser(v) for v in (*config.args.values(), *config.env.values())]
     try:
         return {
-            "config": str(config),
+            "config": [str(config), bool(config.pasted), config.ignored],
             "task": dataclasses.asdict(task),
             "workbench": _own_source(),
             "hardware": _hardware(),
@@ -203,9 +201,9 @@ def _facts(side: Side, task: Task) -> Facts | None:
                 for name, value in variables.items()
                 if not (_IDLE_VARIABLES.fullmatch(name) or is_secret(name))
             },
-            **_data_stamps(checkpoint),
+            **_data_stamps(side.checkpoint.folder),
+            **_tokenizer(side.tokenizer or config.args.get("tokenizer")),
             **{path: stamp(path) for path in named if os.path.isfile(path)},
-            **_tokenizer(side.tokenizer),
             **_software(interpreter(config), variables),
         }
     except (_UnknownError, OSError, ValueError):
@@ -242,7 +240,7 @@ def _software(python: str, variables: Mapping[str, str]) -> Facts:
     for packages in _site_packages(python):
         listed = [path for path in packages.iterdir() if path.name != "__pycache__"]
         facts[str(packages)] = {p.name: stamp(p) if _is_marker(p) else () for p in listed}
-        trees += [packages / name for name in _PATCHED_IN_PLACE]
+        trees += [packages / name for name in specs()]  # people edit these while they debug
         trees += _editable_sources(packages)
     for tree in trees:
         facts[f"source {tree.absolute()}"] = _code_stamps(tree)

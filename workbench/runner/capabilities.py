@@ -10,20 +10,13 @@ from importlib.util import find_spec
 
 from workbench.config.settings import Config
 from workbench.engines.locations import engine_python
+from workbench.engines.spec import spec_of, specs
 
-_GPU_KERNELS = ("marlin", "exllama", "gptq_triton")
 _CHOICES = {
-    "engine": ("transformers", "gptqmodel", "vllm"),
     "dtype": ("auto", "float32", "float16", "bfloat16"),
     "tp": ("1", "2", "3", "4", "8"),
-    "kernel": ("marlin", "exllama", "gptq_triton", "gptq_torch", "gptq_torch_aten"),
-    "attention": ("eager", "sdpa", "flash_attention_2", "flex_attention"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e5m2"),
     "device": ("auto", "cpu", "cuda"),
-}
-_VLLM_CHOICES = {
-    "kernel": ("marlin", "exllama", "machete"),
-    "attention": ("flash_attn", "flashinfer", "triton_attn"),
 }
 
 
@@ -35,27 +28,17 @@ class Capabilities:
         """The usual values of a setting. An engine may take more."""
         if key == "device" and len(self.gpus) > 1:
             return (*_CHOICES[key], *(f"cuda:{n}" for n in range(len(self.gpus))))
-        return {**_CHOICES, **(_VLLM_CHOICES if config.engine == "vllm" else {})}[key]
+        return {"engine": tuple(specs()), **_CHOICES, **spec_of(config).choices}[key]
 
     def unavailable(self, key: str, value: str, config: Config) -> str | None:
         """Why `key=value` cannot run here beside the rest of `config`; None if it may."""
-        on_gpu, vllm = bool(self.gpus) and config.device != "cpu", config.engine == "vllm"
-        needs_gpu = (
-            (key == "device" and value.startswith("cuda"))
-            or (key == "kernel" and (vllm or value in _GPU_KERNELS))
-            or (key == "attention" and (vllm or value.startswith("flash")))
-            or (key == "kv_cache_dtype" and vllm and value != "auto")
-        )
-        if needs_gpu and not (self.gpus if key == "device" else on_gpu):
+        on_gpu = bool(self.gpus) and config.device != "cpu"
+        if key == "device" and value.startswith("cuda") and not self.gpus:
             return "needs a CUDA GPU"
         if key == "engine" and config.python is None and engine_python(value) is None:
             return "not installed: run `make engines`"
-        if key == "kernel" and config.engine == "transformers":
-            return "needs the gptqmodel or vllm engine"
-        if key == "kernel" and value == "gptq_torch_aten" and on_gpu:
-            return "runs on the CPU only"
-        if key == "tp" and value != "1" and config.engine == "gptqmodel":
-            return "gptqmodel has no tensor parallelism"
+        if reason := spec_of(config).refuses(key, value, on_gpu):
+            return reason
         if key == "tp" and on_gpu and int(value) > len(self.gpus):
             return f"needs {value} GPUs"
         if (key, value) == ("attention", "flash_attention_2") and not find_spec("flash_attn"):

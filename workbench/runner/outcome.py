@@ -7,7 +7,8 @@ import re
 import signal
 
 from workbench.base.errors import UsageError
-from workbench.engines.task import Engine, EngineError, Progress, Task, from_exception
+from workbench.engines.task import Engine, EngineError, Progress, Task
+from workbench.recorder.failure import from_exception
 from workbench.trace.schema import Outcome
 from workbench.trace.spool import Spool
 

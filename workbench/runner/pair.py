@@ -29,7 +29,7 @@ def first_task(prompts: Any, new_tokens: Any, repeats: Any) -> Task:
     )
 
 
-def after(leader: Trace, task: Task, prompts_given: bool = False) -> Task:
+def following(leader: Trace, task: Task, prompts_given: bool = False) -> Task:
     """`task`, on the prompts and tokens of a run that came before."""
     sequences = leader.manifest.sequences
     if not sequences:  # it failed before it read its prompts
@@ -58,6 +58,6 @@ def record(side: Side, title: str, task: Task, out: PathLike | None = None) -> T
 def record_pair(a: Side, b: Side, task: Task, prompts_given: bool) -> tuple[Trace, Trace]:
     require_same_architecture(a.outline(), b.outline())
     if b.trace is not None:
-        return record(a, "A", after(b.trace, task, prompts_given)), b.trace
+        return record(a, "A", following(b.trace, task, prompts_given)), b.trace
     first = record(a, "A", task)
-    return first, record(b, "B", after(first, task, prompts_given and a.trace is not None))
+    return first, record(b, "B", following(first, task, prompts_given and a.trace is not None))

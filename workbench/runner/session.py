@@ -8,16 +8,15 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
-
-from torch import nn
 
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, move_to_temporary
+from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
+from workbench.engines.spec import spec_of
 from workbench.engines.task import Progress, Task
-from workbench.engines.tensor_parallel import rank_environment
-from workbench.engines.torch_model import Donor, TorchModel
+from workbench.engines.torch_model import TorchModel
+from workbench.recorder.tokenizers import Tokenizer
 from workbench.runner.outcome import attempt, from_exit
 from workbench.runner.process import WorkerProcess
 from workbench.runner.progress import progress_bar
@@ -69,19 +68,20 @@ class Session:
 
 
 class LiveSession(Session):
-    def __init__(
-        self, config: Config, title: str, model: nn.Module, tokenizer: Any, donor: Donor
-    ) -> None:
-        super().__init__(config, title)
-        self._engine = TorchModel(config, model, tokenizer, donor)
+    def __init__(self, engine: TorchModel, title: str) -> None:
+        super().__init__(engine.config, title)
+        self._engine = engine
 
     def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
         return attempt(self._engine, task, Spool(spools), progress)
 
 
 class WorkerSession(Session):
-    def __init__(self, config: Config, title: str, tokenizer: Any = None) -> None:
+    def __init__(
+        self, config: Config, checkpoint: Checkpoint, title: str, tokenizer: Tokenizer | str | None
+    ) -> None:
         super().__init__(config, title)
+        self._checkpoint = checkpoint
         self._tokenizer = tokenizer
         self._workers: list[WorkerProcess] = []
         self._loaded = False
@@ -103,15 +103,20 @@ class WorkerSession(Session):
             self._tokenizer.save_pretrained(folder / "tokenizer")
             self._tokenizer = str(folder / "tokenizer")
         self._loaded = False
-        ranks = self.config.tp if self.config.engine == "transformers" else 1  # vLLM starts its own
-        for rank in range(ranks):
-            env = rank_environment(self.config, rank, folder) if ranks > 1 else {}
+        for_rank = spec_of(self.config).rank_environment if self.config.tp > 1 else None
+        for rank in range(self.config.tp if for_rank else 1):
+            env = for_rank(self.config, rank, folder) if for_rank else {}
             self._workers.append(WorkerProcess(self.config, folder, rank, env))
 
     def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
         if not self._workers:
             self._start()
-        request = {"config": str(self.config), "tokenizer": self._tokenizer, "folder": str(spools)}
+        request = {
+            "config": dataclasses.asdict(self.config),
+            "checkpoint": [self._checkpoint.name, str(self._checkpoint.folder)],
+            "tokenizer": self._tokenizer,
+            "folder": str(spools),
+        }
         for worker in self._workers:
             worker.send({**request, "task": dataclasses.asdict(task), "rank": worker.rank})
         outcome = self._wait(progress)

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from workbench.base.errors import UsageError
+from workbench.base.files import PathLike, read_json
 from workbench.checkpoint.architecture import outline
-from workbench.checkpoint.gptq import read_scheme
-from workbench.checkpoint.locate import find_folder, folder_at_hand, hub_revision, read_json
+from workbench.checkpoint.locate import (
+    Checkpoint,
+    at_hand,
+    find,
+)
 from workbench.config.settings import Config
-from workbench.engines.donor import checkpoint_donor
+from workbench.engines.replacement import from_checkpoint
+from workbench.engines.spec import spec_of
 from workbench.engines.tokens import hub_tokenizer, load_tokenizer, tokenizer_in
-from workbench.engines.torch_model import Donor, model_config
+from workbench.engines.torch_model import Replacements, TorchModel
+from workbench.formats.registry import stored_format
+from workbench.recorder.facts import loaded_from, model_config
+from workbench.recorder.tokenizers import Tokenizer
 from workbench.runner.process import interpreter
 from workbench.runner.session import LiveSession, Session, WorkerSession
 from workbench.trace.reader import Trace
@@ -30,8 +37,18 @@ class Side:
     config: Config
     module: nn.Module | None = None
     trace: Trace | None = None
-    tokenizer: Any = None
+    tokenizer: Tokenizer | str | None = None
     is_reference: bool = False  # our own float32 model, which needs no judging
+    checkpoint: Checkpoint | None = None  # `read_sides` finds it, and nothing else looks again
+
+    @property
+    def is_config(self) -> bool:
+        return self.module is None and self.trace is None
+
+    @property
+    def can_be_watched(self) -> bool:
+        """Whether it can run again, with its operations listed."""
+        return self.trace is None and spec_of(self.config).transformers_modules
 
     @property
     def model_name(self) -> str | None:
@@ -44,19 +61,27 @@ class Side:
             return outline(self.trace.manifest.model.config)
         if self.module is not None:
             return outline(model_config(self.module))
-        stored = read_json(_folder(self.config) / "config.json") | self.config.engine_arguments()
+        assert self.checkpoint is not None
+        stored = read_json(self.checkpoint.folder / "config.json") | self.config.engine_arguments()
         total, layers = outline(stored)["layers"], self.config.layers
         if layers and isinstance(total, int) and layers > total:
             raise UsageError(f"layers={layers}, but the model has {total}. Ask for fewer.")
         return outline(stored, layers)
 
-    def session(self, title: str, donor: Donor = checkpoint_donor) -> Session:
+    def session(self, title: str, replacements: Replacements = from_checkpoint) -> Session:
         if self.module is not None:
-            return LiveSession(self.config, title, self.module, self.tokenizer, donor)
-        return WorkerSession(self.config, title, self.tokenizer)
+            assert not isinstance(self.tokenizer, str)
+            parts = (self.checkpoint, self.module, self.tokenizer, replacements)
+            return LiveSession(TorchModel(self.config, *parts), title)
+        assert self.checkpoint is not None
+        return WorkerSession(self.config, self.checkpoint, title, self.tokenizer)
 
 
-def _read(side: Any) -> Side:
+SideLike = Side | Config | Trace | nn.Module | str | os.PathLike[str]
+TokenizerLike = Tokenizer | str | os.PathLike[str] | None
+
+
+def _read(side: object) -> Side:
     if isinstance(side, Side):
         return side
     if isinstance(side, os.PathLike) or (
@@ -84,63 +109,81 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module._modules.get("_orig_mod") or module
 
 
-def read_sides(given: list[Any], model: Any = None, tokenizer: Any = None) -> list[Side]:
-    """Read each side, and give it the shared model and tokenizer where it has none."""
+def read_sides(
+    given: Sequence[SideLike], model: PathLike | None = None, tokenizer: TokenizerLike = None
+) -> list[Side]:
+    """Read each side, find its checkpoint, and give it the shared model and tokenizer."""
     sides = [_read(side) for side in given]
     if model is not None and not isinstance(model, (str, os.PathLike)):
         raise UsageError("model= takes a hub name or a folder. Pass a live module as a side.")
+    named = None if model is None else os.fspath(model)
+    sides = [side if side.is_config else _with_own_checkpoint(side, named) for side in sides]
     # A name inside a trace is a stranger's word: it is used only if those weights are here.
-    names = [s.model_name for s in sides if s.trace is None and s.module is None]
-    names += [s.model_name for s in sides if folder_at_hand(s.model_name)]
-    shared = os.fspath(model) if model is not None else next(filter(None, names), None)
-    if isinstance(tokenizer, (str, os.PathLike)):
-        tokenizer = os.fspath(tokenizer)
-    return [_completed(side, shared, model is not None, tokenizer) for side in sides]
+    names = [named, *(side.config.model for side in sides if side.is_config)]
+    names += [s.model_name for s in sides if s.checkpoint or at_hand(s.model_name)]
+    shared = next(filter(None, names), None)
+    sides = [_configured(side, shared, named) if side.is_config else side for side in sides]
+    chosen = os.fspath(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer
+    return [replace(side, tokenizer=_tokenizer(side, chosen, shared, named)) for side in sides]
 
 
-def _with_its_engine(config: Config) -> Config:
-    """transformers has no GPTQ kernels of its own: it would call on gptqmodel too."""
-    if config.engine != "transformers":
-        return config
-    if config.kernel is None and (config.python or config.tp > 1 or find_spec("gptqmodel")):
-        return config
-    needed = config.kernel or read_scheme(_folder(config))
-    return config.replace(engine="gptqmodel") if needed else config
+def _with_own_checkpoint(side: Side, named: str | None) -> Side:
+    """Of a live module or a trace: the checkpoint that it came from, if that is here unchanged."""
+    side = replace(side, config=side.config.replace(model=named)) if named else side
+    if side.module is not None:
+        return replace(side, checkpoint=loaded_from(side.module) or at_hand(side.config.model))
+    assert side.trace is not None
+    model = side.trace.manifest.model
+    candidates = [at_hand(side.config.model, model.revision)]
+    if model.checkpoint_digest is not None:
+        candidates += [at_hand(model.name, model.revision)]
+    fits = (c for c in candidates if c and model.checkpoint_digest in (None, c.digest()))
+    return replace(side, checkpoint=next(fits, None))
 
 
-def _folder(config: Config) -> Path:
-    token = config.args.get("token") or config.env.get("HF_TOKEN")
-    return find_folder(str(config.model), config.args.get("revision"), token)
-
-
-def _completed(side: Side, shared: str | None, named: bool, tokenizer: Any) -> Side:
+def _configured(side: Side, shared: str | None, named: str | None) -> Side:
+    # A paste names the model as its author's machine had it: MODEL has the last word.
     config = side.config
-    tokenizer = side.tokenizer if tokenizer is None else tokenizer
-    if side.trace is not None or side.module is not None:
-        config = config.replace(model=shared) if named else config
-    else:
-        # A paste names the model as its author's machine had it: MODEL has the last word.
-        config = config.replace(model=shared if named and config.pasted else config.model or shared)
-        if config.model is None:
-            raise UsageError(f"No model is named for '{config}'. Give one, or add model=NAME.")
-        config = _with_its_engine(config)
-        interpreter(config)
-    if side.module is not None and isinstance(tokenizer, str):
-        name, tokenizer = tokenizer, load_tokenizer(tokenizer)
-        if tokenizer is None:
-            raise UsageError(f"Cannot load a tokenizer from {name!r}. Check the name.")
-    elif side.module is not None and tokenizer is None:
-        tokenizer = _live_tokenizer(side.model_name, shared, named)
-    return Side(config, side.module, side.trace, tokenizer)
+    config = config.replace(model=named if named and config.pasted else config.model or shared)
+    if config.model is None:
+        raise UsageError(f"No model is named for '{config}'. Give one, or add model=NAME.")
+    checkpoint = find(config)
+    config = _with_its_engine(config, checkpoint)
+    interpreter(config)
+    return replace(side, config=config, checkpoint=checkpoint)
 
 
-def _live_tokenizer(own: str | None, shared: str | None, named: bool) -> Any:
-    """Loading a hub model does not fetch its tokenizer. A name from a trace is never fetched."""
-    for name, may_fetch in ((own, True), (shared, named)):
-        folder = folder_at_hand(name)
-        if name and folder:
-            tokenizer, revision = tokenizer_in(folder), hub_revision(folder)
-            if tokenizer is None and revision and may_fetch:
-                return hub_tokenizer(name, revision)
-            return tokenizer
-    return load_tokenizer(shared if named else None)
+def _with_its_engine(config: Config, checkpoint: Checkpoint) -> Config:
+    """An engine with no quantised kernels of its own hands over to the one that it would call."""
+    other = spec_of(config).quantised_by
+    if other is None or (config.kernel is None and (config.python or config.tp > 1)):
+        return config
+    declared = "quantization_config" in read_json(checkpoint.folder / "config.json")
+    if config.kernel is None and declared and find_spec(other):
+        return config
+    needed = config.kernel or stored_format(checkpoint.folder)
+    return config.replace(engine=other) if needed else config
+
+
+def _tokenizer(
+    side: Side, chosen: Tokenizer | str | None, shared: str | None, named: str | None
+) -> Tokenizer | str | None:
+    """A worker loads its own. A live module needs one in this process."""
+    tokenizer = side.tokenizer if chosen is None else chosen
+    if side.module is None:
+        return tokenizer
+    if isinstance(tokenizer, str):
+        loaded = load_tokenizer(tokenizer)
+        if loaded is None:
+            raise UsageError(f"Cannot load a tokenizer from {tokenizer!r}. Check the name.")
+        return loaded
+    if tokenizer is not None:
+        return tokenizer
+    checkpoint = side.checkpoint or at_hand(shared)
+    if checkpoint is None:
+        return load_tokenizer(named)
+    # Loading a hub model does not fetch its tokenizer. A name from a trace is never fetched.
+    found = tokenizer_in(checkpoint.folder)
+    if found is None and checkpoint.revision and side.checkpoint:
+        return hub_tokenizer(checkpoint.name, checkpoint.revision)
+    return found

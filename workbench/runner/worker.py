@@ -38,9 +38,11 @@ def main() -> None:
 
     # Imported late, so that the parent's death is noticed while torch loads.
     from workbench.base.errors import UsageError
+    from workbench.checkpoint.locate import Checkpoint
     from workbench.config.settings import Config
     from workbench.engines.registry import create_engine
-    from workbench.engines.task import Task, from_exception
+    from workbench.engines.task import Task
+    from workbench.recorder.failure import from_exception
     from workbench.runner.outcome import attempt
     from workbench.trace.spool import Spool
 
@@ -48,7 +50,9 @@ def main() -> None:
     while True:
         request = requests.get()
         try:
-            engine = engine or create_engine(Config.parse(request["config"]), request["tokenizer"])
+            name, folder = request["checkpoint"]
+            config, checkpoint = Config(**request["config"]), Checkpoint(name, Path(folder))
+            engine = engine or create_engine(config, checkpoint, request["tokenizer"])
             spool = Spool(Path(request["folder"]), request["rank"])
             outcome = attempt(engine, Task(**request["task"]), spool, lambda *p: tell(progress=p))
         except UsageError as error:

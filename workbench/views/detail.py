@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.analysis.align import as_rows, row_width
-from workbench.analysis.divergence import relative_error
-from workbench.analysis.findings import SideName
-from workbench.analysis.observation import Observation
-from workbench.analysis.ranges import Extent
 from workbench.checkpoint.architecture import dimension
+from workbench.metrics.align import as_rows, row_width
+from workbench.metrics.divergence import relative_error
+from workbench.metrics.findings import SideName
+from workbench.metrics.observation import Observation
+from workbench.metrics.ranges import Extent
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, Record
 from workbench.trace.shards import cut

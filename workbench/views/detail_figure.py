@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from workbench.analysis.observation import Observation
-from workbench.analysis.tolerances import compute_dtype, limits
 from workbench.base.text import number
+from workbench.metrics.observation import Observation
+from workbench.metrics.tolerances import compute_dtype, limits
 from workbench.views import figure as base
 from workbench.views.detail import EXPONENTS, Detail
 

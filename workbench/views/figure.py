@@ -21,12 +21,12 @@ from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.findings import SideName
-from workbench.analysis.tolerances import compute_dtype, limits
 from workbench.base.privacy import Scrubber
 from workbench.base.text import number, printable
+from workbench.metrics.findings import SideName
+from workbench.metrics.tolerances import compute_dtype, limits
 from workbench.views import wording
+from workbench.views.comparison import Comparison
 from workbench.views.layers import Column, columns, marked
 
 SIDES: dict[SideName, dict[str, Any]] = {
@@ -294,7 +294,7 @@ def draw(comparison: Comparison, wide: bool = True, headline: bool = True) -> Fi
         painters += [_cost] if comparison.evidence.cost else []
         size = (9.0, 1.6 * len(painters) + 2.6) if wide else (4.6, 2.2 * len(painters) + 3.2)
         figure = NotebookFigure(size, layout="constrained")
-        lines = [wording.headline(comparison)] * headline + [*comparison.verdict.labels]
+        lines = [wording.headline(comparison.verdict)] * headline + [*comparison.verdict.labels]
         title = "\n".join(textwrap.fill(safe(line), 96 if wide else 44) for line in lines)
         if title:
             figure.suptitle(title, x=0.01, ha="left", fontsize=11, color=INK)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.findings import SideName
-from workbench.analysis.observation import Site
+from workbench.metrics.findings import SideName
+from workbench.metrics.observation import Site
+from workbench.views.comparison import Comparison
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ import textwrap
 from dataclasses import asdict
 
 from workbench import __version__
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.ranges import Ranges
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, printable, strict_json
+from workbench.metrics.ranges import Ranges
 from workbench.trace.reader import Trace
 from workbench.views import wording
+from workbench.views.comparison import Comparison
 
 _MOST_LINES = 5
 
 
 def terminal_text(comparison: Comparison) -> str:
     verdict, evidence = comparison.verdict, comparison.evidence
-    lines = [wording.headline(comparison), ""]
+    lines = [wording.headline(comparison.verdict), ""]
     lines += textwrap.wrap(verdict.summary, 100, break_long_words=False, break_on_hyphens=False)
     lines += [f"Label: {label}" for label in verdict.labels]
     others = wording.other_findings(comparison)

@@ -10,11 +10,11 @@ import copy
 import re
 from dataclasses import replace
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.evidence import CureSearch
+from workbench.search.trials import CureSearch
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Manifest
 from workbench.views.command import without_prompts
+from workbench.views.comparison import Comparison
 
 NOTICE = (
     "Redacted: prompts, token ids, generated text and the messages of run-time errors are left "

@@ -14,11 +14,11 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from workbench import __version__
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.question import quantisation
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, module_name, number, percent, printable
+from workbench.metrics.question import quantisation
 from workbench.views import wording
+from workbench.views.comparison import Comparison
 from workbench.views.figure import as_png, draw
 from workbench.views.layers import columns, marked
 from workbench.views.redaction import NOTICE
@@ -94,7 +94,7 @@ def _context(comparison: Comparison) -> dict[str, Any]:
     seen, evidence = comparison.seen, comparison.evidence
     return {
         "version": __version__,
-        "headline": wording.headline(comparison),
+        "headline": wording.headline(comparison.verdict),
         "verdict": comparison.verdict,
         "model": seen.a.manifest.model.name or seen.b.manifest.model.name or "a live module",
         "names": {side: wording.side_name(comparison, side) for side in seen.traces},

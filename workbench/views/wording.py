@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.findings import SideName
-from workbench.analysis.tolerances import compute_dtype
-from workbench.analysis.verdict import statement
 from workbench.base.text import count, listing, module_name, number
+from workbench.metrics.findings import SideName
+from workbench.metrics.tolerances import compute_dtype
 from workbench.trace.reader import Trace
+from workbench.verdict.summary import Verdict, statement
+from workbench.views.comparison import Comparison
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,8 @@ class Text:
     b: str
 
 
-def headline(comparison: Comparison) -> str:
+def headline(verdict: Verdict) -> str:
     """'collapse: overflow in B at gpt_neox.layers.5.attention'."""
-    verdict = comparison.verdict
     if verdict.status == "agree":
         return "agree: no fault found"
     side = {"a": "in A", "b": "in B", "both": "in both sides"}.get(verdict.side or "")

@@ -119,7 +119,7 @@ class Drill:
                 side=side,
                 step=step,
                 count=len(rows),
-                rerun=source.trace is None and source.config.engine != "vllm",
+                rerun=source.can_be_watched,
                 rows=[op for n, op in enumerate(rows) if n < _MOST_OPERATIONS or op["born"]],
             )
             return lambda: setattr(self._operations, "value", text)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from workbench.analysis.verdict import Verdict
 from workbench.result import Result
+from workbench.verdict.summary import Verdict
 from workbench.widgets.controls import button, column, pane, row
 from workbench.widgets.markup import html, note
 from workbench.widgets.request import Request, side_label

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from workbench.config.settings import Config
+from workbench.engines.spec import specs
 from workbench.runner.capabilities import capabilities
 from workbench.widgets.side import SET, TRACE, SideState
 
@@ -37,12 +38,7 @@ class Preset:
 PRESETS = (
     Preset("fp16 vs bf16", "bf16 is the reference", {"dtype": "bfloat16"}, {"dtype": "float16"}),
     Preset("TP1 vs TP2", "One rank is the reference", {"tp": "1"}, {"tp": "2"}),
-    Preset(
-        "Marlin vs exllama",
-        "exllama is the reference; it needs a GPTQ checkpoint",
-        {"engine": "gptqmodel", "kernel": "exllama", "dtype": "float16"},
-        {"kernel": "marlin"},
-    ),
+    *(Preset(name, *rest) for spec in specs().values() for name, rest in spec.presets.items()),
     Preset(
         "Two machines", "Compare the traces that `workbench capture` made on each", source=TRACE
     ),

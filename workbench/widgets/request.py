@@ -51,7 +51,7 @@ class Request:
                 keys.append(cache.key(side, task))
                 continue
             # Its replay depends on the weights that are here.
-            weights = Side(Config(model=side.config.model or side.model_name))
+            weights = Side(Config(), checkpoint=side.checkpoint)
             keys.append((side.trace.path, stamp(side.trace.path), cache.key(weights, task)))
         return None if None in keys else tuple(keys)
 

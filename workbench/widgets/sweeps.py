@@ -7,10 +7,12 @@ from typing import Any
 
 import ipywidgets
 
+from workbench.api import sweep
 from workbench.base.errors import UsageError
 from workbench.config.pairs import split_pairs
 from workbench.config.settings import Config
-from workbench.sweeps import Sweep, sweep
+from workbench.result import Result
+from workbench.views.sweep import Sweep
 from workbench.widgets.controls import button, column, field, pane, row
 from workbench.widgets.jobs import Jobs
 from workbench.widgets.markup import note
@@ -34,7 +36,7 @@ def _lengths(text: str) -> list[int] | None:
 class SweepPanel:
     def __init__(self, jobs: Jobs, request: Callable[[], Request]) -> None:
         self._jobs, self._request = jobs, request
-        self.found: Sweep | None = None
+        self.found: Sweep[Result] | None = None
         self.configs = ipywidgets.Textarea("dtype=fp32\ndtype=bf16\ndtype=fp16", rows=4)
         self.lengths = ipywidgets.Text(placeholder="16, 64, 256 (empty: the prompts as they are)")
         self._grid = pane("sweep")

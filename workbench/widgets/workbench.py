@@ -9,7 +9,7 @@ from typing import Any
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
 from workbench.result import Result
-from workbench.sweeps import Sweep
+from workbench.views.sweep import Sweep
 from workbench.widgets.markup import html
 
 
@@ -48,7 +48,7 @@ class Workbench:
         return self._bench.result
 
     @property
-    def sweep(self) -> Sweep | None:
+    def sweep(self) -> Sweep[Result] | None:
         """The last sweep that was run from the Sweep tab."""
         return self._bench.sweeps.found
 

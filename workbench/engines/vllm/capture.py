@@ -17,8 +17,8 @@ from torch import nn
 
 from workbench.engines.vllm import internals
 from workbench.engines.vllm.mapping import Match
-from workbench.recording.layout import Split, inherited_shard, token_axes
-from workbench.recording.sink import Sink
+from workbench.recorder.layout import Split, inherited_shard, token_axes
+from workbench.recorder.sink import Sink
 from workbench.trace.schema import PRIMARY, ROOT, Phase, Record, Rows, Shard, Step, block_of
 
 

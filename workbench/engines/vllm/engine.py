@@ -16,26 +16,27 @@ import torch
 
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import dimension
-from workbench.checkpoint.locate import folder_at_hand
+from workbench.checkpoint.locate import Checkpoint
 from workbench.checkpoint.skeleton import auto_class, keep_first_layers
 from workbench.config.settings import Config
 from workbench.engines import tokens
-from workbench.engines.environment import describe_environment
+from workbench.engines.devices import require_device
 from workbench.engines.memory import require_memory
 from workbench.engines.sizing import fitted
 from workbench.engines.task import EngineError, Progress, Task
-from workbench.engines.torch_model import describe_model
-from workbench.engines.transformers_engine import require_device
 from workbench.engines.vllm import internals, standins, unhooked
 from workbench.engines.vllm.capture import Request
 from workbench.engines.vllm.failures import first_failure
 from workbench.engines.vllm.mapping import twins_of
+from workbench.recorder.environment import describe_environment
+from workbench.recorder.facts import describe_model
+from workbench.recorder.tokenizers import decode
 from workbench.trace.schema import Outcome, Sequence
 from workbench.trace.spool import Spool
 
 
 class VllmEngine:
-    def __init__(self, config: Config, tokenizer: str | None) -> None:
+    def __init__(self, config: Config, checkpoint: Checkpoint, tokenizer: str | None) -> None:
         from transformers import AutoConfig
 
         if find_spec("vllm") is None:
@@ -55,12 +56,14 @@ class VllmEngine:
             os.environ.setdefault(name, value)
         if str(config.device).startswith("cuda:"):
             os.environ.setdefault("CUDA_VISIBLE_DEVICES", str(config.device).partition(":")[2])
-        hub = {key: given.get(key) for key in ("revision", "trust_remote_code")}
-        hub["trust_remote_code"] = bool(hub["trust_remote_code"])
+        hub = {
+            "revision": checkpoint.revision,
+            "trust_remote_code": bool(given.get("trust_remote_code")),
+        }
         self._hf = AutoConfig.from_pretrained(self.name, **hub, **given.get("hf_overrides", {}))
         self._depth = dimension(self._hf.to_dict(), "layers")
         keep_first_layers(self._hf, config.layers)
-        self._revision = hub["revision"]
+        self._checkpoint = checkpoint
         self._tokenizer = tokens.load_tokenizer(
             tokenizer or given.get("tokenizer") or self.name, **hub
         )
@@ -69,7 +72,7 @@ class VllmEngine:
 
     def run(self, task: Task, spool: Spool, progress: Progress) -> None:
         labels = [standins.LABEL] if self._standins else []
-        facts = describe_model(self.name, self._hf.to_dict(), self._tokenizer, self._revision)
+        facts = describe_model(self.name, self._checkpoint, self._hf.to_dict(), self._tokenizer)
         sequences = tokens.prepare(task, self._tokenizer, facts.config)
         task, reduced = fitted(task, self.config, facts.config, sequences, spool.folder)
         labels += reduced
@@ -128,7 +131,7 @@ class VllmEngine:
                 sequence,
                 fed_ids=sequence.fed_ids if task.follow else tuple(ids),
                 free_ids=tuple(ids),
-                text=tokens.decode(ids, self._tokenizer),
+                text=decode(ids, self._tokenizer),
             )
         changed = {name: json.dumps(value) for name, value in overrides.items()}
         if arguments.get("enable_prefix_caching") is not False:
@@ -157,7 +160,7 @@ class VllmEngine:
         on_gpus = 0 if self._standins else internals.gpu_bytes(config.tp)
         as_stored = config.kernel is None or getattr(self._hf, "quantization_config", None)
         if as_stored and on_gpus is not None:
-            require_memory(config, folder_at_hand(self.name, self._revision), self._depth, on_gpus)
+            require_memory(config, self._checkpoint.folder, self._depth, on_gpus)
 
     def _arguments(self, longest: int) -> dict[str, Any]:
         arguments = internals.engine_arguments(self.config, self._standins, longest)
@@ -171,6 +174,7 @@ class VllmEngine:
         }
         return arguments | {
             "model": self.name,
+            "revision": self._checkpoint.revision,
             "skip_tokenizer_init": True,  # it is handed token ids
             "worker_cls": "workbench.engines.vllm.worker.Worker",
             "additional_config": {**arguments.get("additional_config", {}), "workbench": ours},

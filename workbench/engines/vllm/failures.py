@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from workbench.base.errors import root_cause
-from workbench.engines.task import from_exception
+from workbench.recorder.failure import from_exception
 from workbench.trace.schema import Outcome, block_of
 
 _TENSORS = (

@@ -16,7 +16,7 @@ from torch import nn
 
 from workbench.checkpoint.lazy import is_linear
 from workbench.engines.vllm import internals
-from workbench.recording.modules import describe
+from workbench.recorder.modules import describe
 from workbench.trace.schema import ROOT, Module
 
 

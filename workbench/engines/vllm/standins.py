@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoint.gptq import unpack
+from workbench.formats.gptq import unpack
 
 LABEL = "stand-ins: vLLM ran on a CPU, with torch code for its attention and 4-bit matmul kernels"
 _NEVER_CALLED = ("gelu_new", "gelu_fast", "gelu_quick", "gelu_and_mul", "gelu_tanh_and_mul")

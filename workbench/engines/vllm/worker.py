@@ -18,7 +18,7 @@ from workbench.engines.vllm import internals, standins
 from workbench.engines.vllm.capture import RankCapture, Request
 from workbench.engines.vllm.failures import save_failure
 from workbench.engines.vllm.mapping import Twin, describe_matches, match_modules
-from workbench.recording.sink import Sink
+from workbench.recorder.sink import Sink
 from workbench.trace.spool import Spool
 
 # The user's own worker class, if there is one. Executors hand VLLM_ variables to other nodes.

@@ -1,1 +1,0 @@
-"""Pure functions on traces. They need neither weights nor an engine."""

@@ -1,0 +1,11 @@
+"""The engines' names, which are those of their folders. None of them is imported here."""
+
+from __future__ import annotations
+
+import pkgutil
+from pathlib import Path
+
+DEFAULT = "transformers"
+PASTED = "vllm"  # whose commands a paste holds
+_FOLDERS = pkgutil.iter_modules([str(Path(__file__).parents[1] / "engines")])
+ENGINES = tuple(dict.fromkeys([DEFAULT, *(m.name for m in _FOLDERS if m.ispkg)]))

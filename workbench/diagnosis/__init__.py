@@ -1,1 +1,0 @@
-"""What needs weights or another run."""

@@ -1,0 +1,47 @@
+"""What is known of an engine without importing it. Each engine's folder has one, in `spec.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+from workbench.config.engines import ENGINES
+from workbench.config.settings import Config
+from workbench.formats.limits import Limits
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str  # of its folder, and of the package that it imports
+    engine: str  # its class, in the folder's `engine.py`
+    choices: Mapping[str, tuple[str, ...]]  # the usual values of `kernel` and `attention`
+    kernels: Mapping[str, Limits]
+    # Why `key=value` cannot run, given whether there is a GPU; None if it may.
+    refuses: Callable[[str, str, bool], str | None]
+    any_kernel: Limits | None = None  # what its loader demands, whichever kernel follows
+    # It runs transformers' modules. So it shares its code with the replay, and its modules can be
+    # watched, kept in float32 or replaced.
+    transformers_modules: bool = True
+    own_environment: bool = True  # `make engines` builds one for it
+    quantised_by: str | None = None  # the engine that runs quantised checkpoints in its place
+    replicates_kv_heads: bool = False
+    fuses: tuple[tuple[str, ...], ...] = ()  # the linears that it runs as one
+    # The variables for one rank, where the workbench starts the ranks.
+    rank_environment: Callable[[Config, int, Path], dict[str, str]] | None = None
+    presets: Mapping[str, tuple[str, dict[str, str], dict[str, str]]] = field(default_factory=dict)
+
+    def limits(self, kernel: str | None) -> Limits | None:
+        """None where nothing is known."""
+        return self.kernels.get((kernel or "").removeprefix("gptq_"), self.any_kernel)
+
+
+@cache
+def specs() -> dict[str, Spec]:
+    return {name: import_module(f"workbench.engines.{name}.spec").SPEC for name in ENGINES}
+
+
+def spec_of(config: Config) -> Spec:
+    return specs()[config.engine]

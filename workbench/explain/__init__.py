@@ -1,0 +1,1 @@
+"""Why the culprit is wrong. It runs after the verdict, and may fail."""

@@ -1,0 +1,118 @@
+"""Gather a faulty module's recorded rows and the reference's, for the explanations to test."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from workbench.checkpoint.architecture import dimension
+from workbench.checkpoint.lazy import is_linear
+from workbench.explain.patterns import Case
+from workbench.metrics.align import as_rows, row_width
+from workbench.metrics.tolerances import compute_dtype
+from workbench.replay.pinning import Pair
+from workbench.replay.replay import Judgement, Replay
+from workbench.trace.schema import PRIMARY, Record
+from workbench.trace.shards import cut
+
+_MOST_ROWS = 128
+
+
+def _place(record: Record) -> tuple[object, ...]:
+    return (record.module, record.call, record.io, record.slot, row_width(record))
+
+
+def rank_at_fault(replay: Replay, judgement: Judgement, calls: list[list[Pair]]) -> int:
+    """The first rank whose own shard is wrong, or else the rank that was replayed."""
+    first, row = judgement.first_fault()
+    pair = next((p for call in calls for p in call if p.record.key == first.record.key), None)
+    if pair is None or first.record.shard is None or replay.rank is not None:
+        return first.record.rank
+    gaps = {}
+    for record in replay.trace.find(first.record.key):
+        actual, expected = (
+            own_rows(record, x)[row].double() for x in (pair.recorded, pair.computed)
+        )
+        gaps[record.rank] = float((actual - expected).nan_to_num().norm())
+    return min(rank for rank, gap in gaps.items() if gap >= max(gaps.values()) / 4)
+
+
+def own_rows(record: Record, whole: torch.Tensor) -> torch.Tensor:
+    return as_rows(cut(whole, record.shard) if record.shard else whole, record)
+
+
+def _on_rank(replay: Replay, record: Record, rank: int) -> Record:
+    return next((r for r in replay.trace.find(record.key) if r.rank == rank), record)
+
+
+def faulty_rows(
+    replay: Replay, judgement: Judgement, rank: int
+) -> list[tuple[Record, torch.Tensor]]:
+    """Where the module's first wrong tensor is wrong, step by step."""
+    first, room, found = judgement.first_fault()[0].record, _MOST_ROWS, []
+    for m in judgement.measured:
+        rows = (m.errors > judgement.allowed).nonzero()[:room, 0]
+        if _place(m.record) == _place(first) and len(rows):
+            found.append((_on_rank(replay, m.record, rank), rows))
+            room -= len(rows)
+    return found
+
+
+def computed_rows(
+    chosen: list[tuple[Record, torch.Tensor]], calls: list[list[Pair]]
+) -> torch.Tensor:
+    """Those rows as some model computed them."""
+    pairs = {pair.record.key: pair for call in calls for pair in call}
+    return torch.cat([own_rows(r, pairs[r.key].computed)[rows] for r, rows in chosen]).double()
+
+
+def build_case(
+    replay: Replay,
+    judgement: Judgement,
+    chosen: list[tuple[Record, torch.Tensor]],
+    calls: list[list[Pair]],
+) -> Case:
+    trace, first = replay.trace, chosen[0][0]
+    places, elsewhere = [], {}
+    for record, rows in chosen:
+        tokens = trace.rows(record)
+        places += [(tokens.prompt[r], tokens.position[r]) if tokens else (0, 0) for r in rows]
+    for pair in (p for call in calls for p in call if _place(p.record) == _place(first)):
+        tokens, values = (
+            trace.rows(pair.record),
+            own_rows(_on_rank(replay, pair.record, first.rank), pair.computed),
+        )
+        if tokens is not None:
+            for row in (n for n, pad in enumerate(tokens.padding) if not pad):
+                elsewhere[tokens.prompt[row], tokens.position[row]] = values[row]
+    actual = torch.cat([as_rows(trace.read(r), r)[rows] for r, rows in chosen])
+    module = replay.model(torch.float32).model.get_submodule(judgement.module)
+    bias = getattr(module, "bias", None) if first.io == "out" else None
+    if isinstance(bias, torch.Tensor) and first.shard:
+        bias = cut(bias, dataclasses.replace(first.shard, axis=0))
+    has_bias = isinstance(bias, torch.Tensor) and bias.shape == actual.shape[1:]
+    config = trace.manifest.model.config
+    width, heads = dimension(config, "width"), dimension(config, "heads")
+    return Case(
+        actual=actual.double(),
+        expected=computed_rows(chosen, calls),
+        tolerance=judgement.allowed,
+        dtype=compute_dtype(trace),
+        places=places,
+        elsewhere=elsewhere,
+        inputs=_inputs(replay, chosen) if is_linear(module) else None,
+        bias=bias.cpu().double() if has_bias and bias is not None else None,
+        head_size=config.get("head_dim") or config.get("d_kv") or (width or 0) // (heads or 1),
+    )
+
+
+def _inputs(replay: Replay, chosen: list[tuple[Record, torch.Tensor]]) -> torch.Tensor | None:
+    parts = []
+    for record, rows in chosen:
+        ranks = replay.trace.find((record.step, record.module, record.call, "in", PRIMARY))
+        given = next((r for r in ranks if r.rank == record.rank), None)
+        if given is None or given.axes != record.axes:
+            return None
+        parts.append(as_rows(replay.trace.whole(given), given)[rows])
+    return torch.cat(parts).double()

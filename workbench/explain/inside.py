@@ -1,0 +1,111 @@
+"""Look inside a module: which operation leaves the range, or runs in too few bits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from workbench.base.text import listing, number
+from workbench.engines.task import Task
+from workbench.explain.patterns import Explanation
+from workbench.metrics import tolerances as t
+from workbench.metrics.findings import SideName
+from workbench.replay.pinning import PinnedRun
+from workbench.replay.replay import Replay
+from workbench.runner.sides import Side
+from workbench.trace.reader import Trace
+from workbench.trace.schema import ROOT, Operation
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul")
+_DIVISIONS = ("div", "rsqrt", "reciprocal", "log")
+
+
+def run_and_watch(side: Side, name: SideName, trace: Trace, module: str) -> list[Operation]:
+    """The operations of the side itself, run once more on the same tokens."""
+    task = Task.following(trace.manifest, level="logits", watch=[module])
+    with side.session(name.upper()) as session:
+        again = session.run(task)
+    if again.failed and not again.manifest.operations:
+        raise RuntimeError(f"{name.upper()} did not run again: {again.manifest.outcome.error}")
+    return list(again.manifest.operations)
+
+
+def sound_operations(replay: Replay, module: str) -> list[Operation]:
+    """The operations of a sound model in the side's dtype, on the side's recorded inputs."""
+    inner = [n for n in replay.trace.modules if n == module or n.startswith(f"{module}.")]
+    lazy = replay.model(replay.dtype, replay.attention)
+    return list(replay.run(lazy, lambda pairs: None, inner, watch=[module]).operations)
+
+
+def overflow_survey(replay: Replay, clean: Trace, large: Collection[str]) -> list[Operation]:
+    """Reverse replay: a sound model in this side's dtype, fed the clean side's values.
+
+    In the broken run the first NaN hides every later overflow. Here none hides another. Of the
+    linears, only those in `large` can overflow, so only they are computed.
+    """
+    judged = [name for name, module in clean.modules.items() if not module.leaf or name in large]
+    lazy = replay.model(replay.dtype, replay.attention)
+    run = PinnedRun(
+        clean, lazy, lambda pairs: None, judged, watch=[ROOT], title=replay.side.upper()
+    )
+    return worst_overflows(run.run().operations)
+
+
+def worst_overflows(operations: Iterable[Operation]) -> list[Operation]:
+    """The largest overflow of each module, in order of first appearance."""
+    worst: dict[str, Operation] = {}
+    for op in operations:
+        if op.born and (op.true_max_abs or 0) > t.limits(op.dtype).max:
+            known = worst.setdefault(op.module, op)
+            worst[op.module] = max(known, op, key=lambda o: o.true_max_abs or 0)
+    return list(worst.values())
+
+
+def operation_name(op: Operation) -> str:
+    """Attention's first product is the one that readers know by name."""
+    code = op.code.lower().partition("=")[2] or op.code.lower()
+    if op.name in _PRODUCTS and "query" in code and "key" in code:
+        return "q.k product (matmul of query and key)"
+    return "matmul" if op.name in _PRODUCTS else op.name.strip("_")
+
+
+def out_of_range(operations: list[Operation], module: str) -> Explanation | None:
+    """The first of the module's own operations to make inf or NaN out of finite values."""
+    op = next((op for op in operations if op.born and op.module == module), None)
+    if op is None:
+        return None
+    limit, subject = t.limits(op.dtype).max, f"Its {operation_name(op)} at {op.source}"
+    if (op.true_max_abs or 0) > limit:
+        sizes = f"{number(op.true_max_abs or 0)}, past {op.dtype}'s {number(limit)}"
+        return Explanation("overflow", f"{subject} reaches {sizes}")
+    if op.name.strip("_") in _DIVISIONS and op.dtype == "float16":
+        return Explanation("underflow", f"{subject} meets a value that float16 flushed to zero")
+    return None
+
+
+def other_overflows(overflows: list[Operation], trace: Trace, culprit: str | None) -> str:
+    """'; layers 6 and 9 overflow too, up to 879,447', or nothing."""
+    others = [op for op in overflows if op.module != culprit and op.module in trace.modules]
+    if not others:
+        return ""
+    peak = number(max(op.true_max_abs or 0 for op in others))
+    modules = [trace.modules[op.module] for op in others]
+    layers = sorted({m.layer for m in modules if m.layer is not None})
+    where = [f"layer{'s' * (len(layers) > 1)} {listing(layers, 16)}"] if layers else []
+    where += [m.name or "the root" for m in modules if m.layer is None]
+    return f"; there is overflow in {listing(where)} too, up to {peak}"
+
+
+def narrow_operation(
+    actual: list[Operation], sound: list[Operation], module: str, dtype: str
+) -> Operation | None:
+    """An operation of the module that runs in fewer bits than the sound model's of that name."""
+    usual: dict[str, float] = {}
+    for op in (op for op in sound if op.module == module):
+        usual[op.name] = max(usual.get(op.name, 0.0), t.unit_roundoff(op.dtype))
+    for op in (op for op in actual if op.module == module):
+        allowed = usual.get(op.name, t.unit_roundoff(dtype))
+        if op.name == "_to_copy":
+            allowed = t.unit_roundoff(dtype)
+        if t.unit_roundoff(op.dtype) > allowed:
+            return op
+    return None

@@ -1,0 +1,245 @@
+"""The usual explanations for a wrong output. Each is named only if it reproduces the output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from workbench.base.text import count, listing, number
+from workbench.metrics import tolerances as t
+from workbench.replay.measure import row_errors
+
+_LEFT_OVER = 0.35  # of the error, at most, once the explanation is applied
+_FEWEST_ROWS = 4  # to fit anything with a free value per channel
+_FEW = 0.125  # of the channels
+_MOST_BAD_INPUTS = 8
+_WIDEST_MATCHING = 16384
+_FORMATS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Explanation:
+    kind: str
+    sentence: str
+    rank: int | None = None  # where it tells which rank is at fault
+
+
+@dataclass(frozen=True)
+class Case:
+    """The faulty rows of one site, `[tokens, features]` in float64."""
+
+    actual: torch.Tensor
+    expected: torch.Tensor
+    tolerance: float
+    dtype: str
+    places: list[tuple[int, int]]  # the prompt and position of each row
+    elsewhere: dict[tuple[int, int], torch.Tensor]  # what was expected at every place
+    inputs: torch.Tensor | None = None  # of a linear
+    bias: torch.Tensor | None = None
+    head_size: int | None = None
+
+    @property
+    def gap(self) -> torch.Tensor:
+        return self.actual - self.expected
+
+    def left_over(self, predicted: torch.Tensor) -> float:
+        """The share of the error that a prediction leaves unexplained."""
+        return float((self.actual - predicted).norm() / self.gap.norm())
+
+    def fits(self, predicted: torch.Tensor) -> bool:
+        errors, _ = row_errors(self.actual, predicted, float(t.limits(self.dtype).tiny))
+        usable = bool(predicted.isfinite().all())
+        return usable and self.left_over(predicted) <= _LEFT_OVER and errors.max() <= self.tolerance  # type: ignore[return-value]
+
+
+def _zeros(case: Case) -> Explanation | None:
+    lost = (case.actual == 0) & (case.expected != 0)
+    if not bool(lost.any()) or not case.fits(case.expected.masked_fill(lost, 0)):
+        return None
+    largest = float(case.expected[lost].abs().max())
+    if bool(lost.all()) or not bool(case.actual.any()):
+        small = largest < t.limits("float16").tiny
+        return Explanation("underflow" if small else "arithmetic", "Its output is all zeros")
+    survivors = case.expected[case.actual != 0].abs()
+    if float((survivors < largest / 2).double().mean()) < 0.01:
+        return Explanation("underflow", f"Values under {number(largest)} are flushed to zero")
+    return None
+
+
+def _clipped(case: Case) -> Explanation | None:
+    limit = float(case.actual.abs().max())
+    if limit and case.fits(case.expected.clamp(-limit, limit)):
+        true = number(float(case.expected.abs().max()))
+        return Explanation("overflow", f"Values are clipped at {number(limit)}, and reach {true}")
+    return None
+
+
+def _factor(case: Case) -> Explanation | None:
+    factor = float((case.actual * case.expected).sum() / case.expected.square().sum())
+    if case.fits(factor * case.expected):
+        return Explanation("arithmetic", f"It gives the right values times {factor:.4g}")
+    return None
+
+
+def _bias(case: Case) -> Explanation | None:
+    if case.bias is None or not bool(case.bias.any()):
+        return None
+    extra = round(float(case.gap.mean(0) @ case.bias / case.bias.square().sum()))
+    if extra < -1 or not case.fits(case.expected + extra * case.bias):
+        return None
+    sentence = "Its bias is missing" if extra == -1 else f"Its bias is added {extra + 1} times"
+    return Explanation("arithmetic", sentence)
+
+
+def _shifted(case: Case) -> Explanation | None:
+    (prompt, position), first = case.places[0], case.actual[0]
+    near = sorted(
+        (float((row - first).norm()), there - position)
+        for (its, there), row in case.elsewhere.items()
+        if its == prompt and there != position
+    )
+    for _, offset in near[:4]:
+        sources = [case.elsewhere.get((p, at + offset)) for p, at in case.places]
+        known = sum(source is not None for source in sources)
+        predicted = [row if s is None else s for row, s in zip(case.actual, sources)]
+        if known >= max(2, len(sources) // 2) and case.fits(torch.stack(predicted)):
+            return Explanation(
+                "arithmetic",
+                f"Its position is offset by {offset:+d}: each token gets the values meant for "
+                f"position p{offset:+d}",
+            )
+    return None
+
+
+def _permuted(case: Case) -> Explanation | None:
+    rows, width = case.actual.shape
+    if rows < _FEWEST_ROWS or width > _WIDEST_MATCHING:
+        return None
+    scale = case.expected.norm(dim=1, keepdim=True).clamp(min=1e-30)  # each token counts alike
+    ours, theirs = ((x / scale).T for x in (case.actual, case.expected))
+    source = torch.cat([torch.cdist(part, theirs).argmin(1) for part in ours.split(1024)])
+    own = torch.arange(width)
+    source = torch.where(
+        (ours - theirs).norm(dim=1) <= 2 * (ours - theirs[source]).norm(dim=1), own, source
+    )
+    if not case.fits(case.expected[:, source]):
+        return None
+    repeated = len(source.unique()) < 0.99 * width
+    verb = "copied from one another" if repeated else "permuted"
+    size = case.head_size
+    if size and width % size == 0 and width > size:
+        heads = (source.view(-1, size) // size).mode(1).values
+        if case.fits(case.expected.view(rows, -1, size)[:, heads].flatten(1)):
+            return Explanation("arithmetic", f"Its heads are {verb}: {listing(heads.tolist(), 12)}")
+    return Explanation("arithmetic", f"{int((source != own).sum())} of its channels are {verb}")
+
+
+def _bad_outputs(case: Case) -> Explanation | None:
+    width = case.actual.shape[1]
+    scale = case.expected.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    energy, order = (case.gap / scale).square().sum(0).sort(descending=True)
+    most = max(1, int(_FEW * width))
+    if width < t.FEW_FEATURES or energy[most:].sum() > 0.1 * energy.sum():
+        return None
+    # The bad ones stand well clear of the rounding in the rest.
+    bad = order[:most][energy[:most] > 25 * energy[most:].mean()]
+    predicted = case.expected.index_copy(1, bad, case.actual[:, bad])
+    if not len(bad) or not case.fits(predicted):
+        return None
+    channels = listing(sorted(bad.tolist()))
+    return Explanation(
+        "arithmetic", f"Only {len(bad)} of its {width} output channels (rows) are wrong: {channels}"
+    )
+
+
+def _bad_inputs(case: Case) -> Explanation | None:
+    """Greedy regression of the error on single input channels of a linear."""
+    if case.inputs is None:
+        return None
+    scale = case.expected.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    inputs, gap = case.inputs / scale, case.gap / scale
+    rest, free = gap, inputs
+    chosen: list[int] = []
+    for _ in range(min(_MOST_BAD_INPUTS, len(gap) // _FEWEST_ROWS)):
+        unit = free / free.norm(dim=0).clamp(min=1e-30)
+        gain = ((rest @ rest.T @ unit) * unit).sum(0)
+        gain[chosen] = -1
+        chosen.append(int(gain.argmax()))
+        direction = unit[:, chosen[-1], None]
+        rest, free = (x - direction @ (direction.T @ x) for x in (rest, free))
+        if rest.norm() < 0.2 * gap.norm() and case.fits(case.actual - rest * scale):
+            columns = f"{count(len(chosen), 'input channel')} (columns)"
+            return Explanation(
+                "arithmetic", f"The error comes from {columns}: {listing(sorted(chosen))}"
+            )
+    return None
+
+
+def _token_factor(case: Case) -> Explanation | None:
+    factors = (case.actual * case.expected).sum(1) / case.expected.square().sum(1)
+    if case.actual.shape[1] < t.FEW_FEATURES or not case.fits(factors[:, None] * case.expected):
+        return None
+    span = f"{float(factors.min()):.4g} to {float(factors.max()):.4g}"
+    return Explanation("arithmetic", f"Each token is right but for a factor of its own, {span}")
+
+
+def _offset(case: Case) -> Explanation | None:
+    if len(case.actual) >= _FEWEST_ROWS and case.fits(case.expected + case.gap.median(0).values):
+        return Explanation("arithmetic", "Every token is off by the same vector, like a wrong bias")
+    return None
+
+
+def _coarser_format(case: Case) -> Explanation | None:
+    for name in _FORMATS:
+        dtype, u = getattr(torch, name), t.unit_roundoff(name)
+        stored = torch.equal(case.actual.to(dtype).double(), case.actual)
+        small = case.gap.norm() <= t.MARGIN * t.FLOOR_PARENT * u * case.expected.norm()
+        if u > t.unit_roundoff(case.dtype) and stored and small:
+            return Explanation("precision", f"Its values have passed through {name}")
+    own_bits = -round(math.log2(t.unit_roundoff(case.dtype)))
+    mantissa = torch.frexp(case.actual).mantissa
+    for bits in range(1, own_bits - 1):
+        if not bool((mantissa * 2**bits).frac().any()):
+            small = case.gap.norm() <= 2.0 ** (1 - bits) * case.expected.norm()
+            sentence = f"Its values keep only {bits} of {own_bits} significant bits"
+            return Explanation("precision", sentence) if small else None
+    return None
+
+
+# The fewer free values an explanation has, the earlier it is tried.
+_EXPLANATIONS: tuple[Callable[[Case], Explanation | None], ...] = (
+    _bias,
+    _zeros,
+    _clipped,
+    _factor,
+    _shifted,
+    _permuted,
+    _coarser_format,
+    _bad_outputs,
+    _token_factor,
+    _offset,
+    _bad_inputs,
+)
+
+
+def explain(case: Case) -> Explanation | None:
+    return next(filter(None, (test(case) for test in _EXPLANATIONS)), None)
+
+
+def summing_noise(case: Case) -> Explanation | None:
+    """Whether a linear's error is unbiased noise, no larger than a sum kept in 16 bits gives."""
+    if case.inputs is None:
+        return None
+    u = t.unit_roundoff(case.dtype)
+    if t.is_fine(u):
+        return None
+    errors = case.gap.norm(dim=1) / case.expected.norm(dim=1)
+    along = torch.cosine_similarity(case.gap, case.expected, dim=1)
+    if errors.median() <= u * math.sqrt(case.inputs.shape[1]) / 2 and along.median().abs() < 0.3:
+        return Explanation(
+            "precision", f"The error is noise, of the size that a sum kept in {case.dtype} gives"
+        )
+    return None

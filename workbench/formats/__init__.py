@@ -1,0 +1,1 @@
+"""A file for each weight format. `registry` finds them, and `interface` says what each gives."""

@@ -1,0 +1,125 @@
+"""Relative error, B against A, for each site and token."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from workbench.metrics.align import Alignment, row_width
+from workbench.metrics.tolerances import limits
+from workbench.trace.fingerprint import NORM, PROJECTED, PROJECTIONS
+from workbench.trace.schema import Record
+
+
+def norms(rows: torch.Tensor) -> torch.Tensor:
+    """`[tokens, features]` to `[tokens]` in float64, safe from overflow and underflow."""
+    quick = torch.linalg.vector_norm(rows, dim=-1).double()
+    if rows.dtype == torch.float64 or not len(quick):
+        return quick
+    low, high = map(float, torch.aminmax(quick))
+    if low > 1e-15 and high < 1e18:
+        return quick
+    if high == 0 and not any(map(float, torch.aminmax(rows))):  # where two runs are the same
+        return quick
+    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+
+
+def widen(rows: torch.Tensor) -> torch.Tensor:
+    return rows if rows.dtype == torch.float64 else rows.float()
+
+
+def relative_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """Per row. A row with inf or NaN gives inf, never NaN, which would pass any threshold.
+
+    A -inf that both sides hold in the same place is a mask, and is left out.
+    """
+    value, reference = widen(value), widen(reference)
+    gap, size = norms(value - reference), norms(reference)
+    if not bool(gap.isfinite().all()):
+        masked = value.isneginf() & reference.isneginf()
+        value, reference = value.masked_fill(masked, 0), reference.masked_fill(masked, 0)
+        gap, size = norms(value.double() - reference.double()), norms(reference)
+    error = gap / torch.where(size > 0, size, gap)  # against a row of zeros, anything is 100% off
+    return torch.where(gap == 0, 0.0, error).nan_to_num(math.inf, math.inf)
+
+
+def estimated_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """The same from fingerprints. Eight projections give it to about a quarter."""
+    gap = norms(value[:, PROJECTED] - reference[:, PROJECTED]) / math.sqrt(PROJECTIONS)
+    size = reference[:, NORM].double()
+    error = torch.where(gap == 0, 0.0, gap / torch.where(size > 0, size, gap))
+    return error.nan_to_num(math.inf, math.inf)
+
+
+def _flushed(value: torch.Tensor, other: torch.Tensor, dtype: str) -> int:
+    """How many of `value` are zero where the other side holds a number too small for `dtype`."""
+    if value.dtype == other.dtype or dtype != "float16":
+        return 0
+    return int(((value == 0) & (other != 0) & (other.abs() < limits(dtype).tiny)).sum())
+
+
+@dataclass(frozen=True)
+class Divergence:
+    errors: np.ndarray  # per aligned token; NaN where this site has no such row
+    flushed_a: int = 0
+    flushed_b: int = 0
+
+    @property
+    def measured(self) -> np.ndarray:
+        return self.errors[~np.isnan(self.errors)]
+
+    @property
+    def worst(self) -> float:
+        return float(self.measured.max())
+
+    @property
+    def median(self) -> float:
+        return float(np.quantile(self.measured, 0.5, method="higher"))
+
+
+def _grouped(records: Iterable[Record]) -> dict[tuple[int, str, int], list[Record]]:
+    groups: dict[tuple[int, str, int], list[Record]] = {}
+    for record in records:
+        if record.is_float and record.stream is not None and record.form != "top_logits":
+            groups.setdefault((record.call, record.slot, row_width(record)), []).append(record)
+    return groups
+
+
+def _without_token_axes(alignment: Alignment, in_b: Iterable[Record], errors: np.ndarray) -> None:
+    """A table of position biases, say. Its error is charged to every token of its step."""
+    a, b = alignment.a, alignment.b
+    if a.manifest.steps != b.manifest.steps:
+        return
+    for record in in_b:
+        twins = [twin for twin in a.find(record.key) if twin.shape == record.shape]
+        if record.is_float and record.stream is None and twins:
+            error = relative_error(b.read(record).reshape(1, -1), a.read(twins[0]).reshape(1, -1))
+            numbers = alignment.numbers(b, dataclasses.replace(record, stream="decoder"))
+            numbers = numbers[numbers >= 0]
+            errors[numbers] = np.fmax(errors[numbers], float(error))
+
+
+def diverge(
+    alignment: Alignment, in_a: Iterable[Record], in_b: Iterable[Record]
+) -> Divergence | None:
+    """The worst error of each token over a site's tensors; None if none could be matched."""
+    errors = np.full(len(alignment.tokens), np.nan)
+    flushed_a = flushed_b = 0
+    groups_a = _grouped(in_a)
+    for key, ours in _grouped(in_b).items():
+        theirs = groups_a.get(key, [])
+        for numbers, rows_a, rows_b in alignment.paired(theirs, ours):
+            exact = theirs[0].form == ours[0].form == "values"
+            error = (relative_error if exact else estimated_error)(rows_b, rows_a)
+            errors[numbers] = np.fmax(errors[numbers], error.numpy())
+            if exact:
+                flushed_a += _flushed(rows_a, rows_b, theirs[0].dtype)
+                flushed_b += _flushed(rows_b, rows_a, ours[0].dtype)
+    if np.isnan(errors).all() and not alignment.parted:
+        _without_token_axes(alignment, in_b, errors)
+    return None if np.isnan(errors).all() else Divergence(errors, flushed_a, flushed_b)

@@ -1,0 +1,83 @@
+"""A `Finding` is one fault at one place. The verdict is the first of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from workbench.trace.reader import Trace
+from workbench.trace.schema import Record
+
+SideName = Literal["a", "b"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    side: SideName
+    module: str | None
+    kind: str
+    what: str  # completes "<module> ...", as in "is 28% off"
+    why: str | None = None  # an explanation that was tested and fits
+    layer: int | None = None
+    prompt: int | None = None
+    position: int | None = None
+    phase: str | None = None
+    rank: int | None = None
+    step: int = 0
+    order: int = 0
+    birth: bool = False  # an inf or NaN originates here
+    error: float | None = None  # relative, on the module's own input
+
+    def replace(self, **changes: object) -> Finding:
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+
+def at_row(
+    trace: Trace, side: SideName, record: Record, row: int | None, kind: str, what: str
+) -> Finding:
+    """A finding against the module that produced `record`, first seen in one of its token rows."""
+    module = record.module if record.owner is None else record.owner
+    finding = Finding(
+        side,
+        module,
+        kind,
+        what,
+        layer=trace.modules[module].layer,
+        rank=record.rank if trace.manifest.ranks > 1 else None,
+        step=record.step,
+        order=record.order,
+    )
+    rows = trace.rows(record)
+    if rows is None or row is None:
+        return finding.replace(phase=trace.manifest.steps[record.step].streams["decoder"].phase[0])
+    position = None if rows.padding[row] else rows.position[row]
+    return finding.replace(prompt=rows.prompt[row], position=position, phase=rows.phase[row])
+
+
+def at_module(
+    trace: Trace, side: SideName, module: str, kind: str, what: str, why: str | None = None
+) -> Finding:
+    """A finding that belongs to no token."""
+    first, layer = trace.sites[module][0], trace.modules[module].layer
+    return Finding(side, module, kind, what, why, layer, step=first.step, order=first.order)
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """Different inputs first, then origins of inf or NaN, then the earliest. One for each module:
+    it keeps the place of the first, and takes wrong weights as the cause if any says so.
+    """
+    merged: dict[tuple[str, str | None], Finding] = {}
+    for finding in sorted(
+        findings, key=lambda f: (f.kind != "inputs", not f.birth, f.step, f.order, f.phase is None)
+    ):
+        first = merged.setdefault((finding.side, finding.module), finding)
+        if first.phase is None and finding.phase is not None:
+            first, finding = finding, first
+        if finding.kind == "weights" and first.kind not in ("weights", "sharding", "quantization"):
+            how = f"; {first.why[0].lower()}{first.why[1:]}" if first.why else ""
+            pattern = how if first.kind != "precision" else ""
+            first = first.replace(kind="weights", why=f"{finding.why}{pattern}")
+        merged[first.side, first.module] = first
+    return list(merged.values())

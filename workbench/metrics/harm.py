@@ -1,0 +1,136 @@
+"""What a difference does to the logits and the text. Harm grades a defect; it never hides one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from workbench.metrics.align import Alignment, row_width
+from workbench.metrics.divergence import widen
+
+_LOOP_TOKENS = 6
+_LOOP_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Harm:
+    tokens: int
+    kl: float  # mean KL(A || B) over the tokens where both are finite; inf if there is none
+    kl_max: float
+    kl_decode: float  # the same mean over decode steps alone; 0 if there is none
+    top1: float  # the share of tokens where both pick the same next token
+    perplexity_a: float | None
+    perplexity_b: float | None
+    nonfinite_a: int  # tokens whose logits are not usable
+    nonfinite_b: int
+    looping_a: bool
+    looping_b: bool
+    same_text: bool
+
+    @property
+    def nonfinite(self) -> bool:
+        return self.nonfinite_a + self.nonfinite_b > 0
+
+
+def kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
+    """Per row, from log-probabilities `[tokens, vocabulary]`."""
+    terms = (log_p - log_q).mul_(log_p.exp())
+    kl = terms.sum(-1)
+    if bool(kl.isnan().any()):  # a token that p rules out adds nothing, whatever q gives it
+        kl = terms.masked_fill_(log_p.isneginf(), 0.0).sum(-1)
+    return kl.clamp(min=0)
+
+
+def is_looping(ids: Sequence[int]) -> bool:
+    """Whether the text ends in one short phrase, said over and over."""
+    for period in range(1, len(ids) // _LOOP_REPEATS + 1):
+        tail = ids[-max(_LOOP_TOKENS, period * _LOOP_REPEATS) :]
+        if len(tail) >= _LOOP_TOKENS and tail[period:] == tail[:-period]:
+            return True
+    return False
+
+
+def _next_tokens(alignment: Alignment) -> np.ndarray:
+    """The token that followed each aligned one, or -1."""
+    tokens = alignment.tokens
+    follows = [
+        after.id if (after.stream, after.prompt) == (token.stream, token.prompt) else -1
+        for token, after in zip(tokens, tokens[1:])
+    ]
+    return np.array([*follows, -1])
+
+
+def _perplexity(losses: np.ndarray) -> float | None:
+    if not len(losses):
+        return None
+    mean = float(losses.mean())
+    return math.exp(mean) if mean < 700 else math.inf  # NaN fails the test too
+
+
+def _whole(a: torch.Tensor, b: torch.Tensor, next_ids: torch.Tensor) -> list[torch.Tensor]:
+    """Per token: KL, the same best token, each side's loss, and whether each side is unusable."""
+    log_a, log_b = widen(a).log_softmax(-1), widen(b).log_softmax(-1)
+    target = next_ids.clamp(0, log_a.shape[1] - 1)[:, None]
+    return [
+        kl_divergence(log_a, log_b),
+        torch.from_numpy(log_a.numpy().argmax(-1) == log_b.numpy().argmax(-1)),  # far faster
+        *(-log.gather(1, target)[:, 0] for log in (log_a, log_b)),
+        *(log[:, 0].isnan() for log in (log_a, log_b)),  # a +inf or NaN spoils the whole row
+    ]
+
+
+def _best(a: torch.Tensor, b: torch.Tensor, next_ids: torch.Tensor) -> list[torch.Tensor]:
+    """The same from the best logits alone. KL is understated, never overstated: all other tokens
+    are pooled, and one that B did not keep is given as much as it could have had.
+    """
+    k = a.shape[1] // 2
+    p, kept = ((x[:, :k].double() - x[:, -1:]).exp() for x in (a, b))
+    same = a[:, k:-1, None] == b[:, None, k:-1]
+    q = torch.where(same.any(-1), (same * kept[:, None]).sum(-1), torch.minimum(p, kept[:, -1:]))
+    p, q = (torch.cat([x, 1 - x.sum(1, keepdim=True)], 1).clamp(min=1e-7) for x in (p, q))
+    unknown = torch.full((len(a),), -1.0)
+    bad = [~x[:, -1].isfinite() for x in (a, b)]
+    return [kl_divergence(p.log(), q.log()), a[:, k] == b[:, k], unknown, unknown, *bad]
+
+
+def measure_harm(alignment: Alignment) -> Harm | None:
+    """None if the two sides have no logits in common."""
+    a, b = alignment.a, alignment.b
+    if not (a.logits and b.logits) or row_width(a.logits[0]) != row_width(b.logits[0]):
+        return None
+    targets = _next_tokens(alignment)
+    parts = []
+    for numbers, rows_a, rows_b in alignment.paired(a.logits, b.logits):
+        exact = a.logits[0].form == b.logits[0].form == "values"
+        next_ids = torch.from_numpy(targets[numbers])
+        columns = [
+            torch.from_numpy(numbers),
+            *(_whole if exact else _best)(rows_a, rows_b, next_ids),
+        ]
+        parts.append(torch.stack([column.double() for column in columns]).numpy())
+    if not parts:
+        return None
+    numbers, kl, same, loss_a, loss_b, bad_a, bad_b = np.concatenate(parts, axis=1)
+    numbers = numbers.astype(int)
+    finite, scored = bad_a + bad_b == 0, (targets[numbers] >= 0) & (loss_a != -1)
+    decode = finite & np.array([alignment.tokens[n].phase == "decode" for n in numbers])
+    texts = [[s.free_ids for s in trace.manifest.sequences] for trace in (a, b)]
+    words = [[s.text for s in trace.manifest.sequences] for trace in (a, b)]
+    return Harm(
+        tokens=len(numbers),
+        kl=float(kl[finite].mean()) if finite.any() else math.inf,
+        kl_max=float(kl.max()) if finite.all() else math.inf,
+        kl_decode=float(kl[decode].mean()) if decode.any() else 0.0,
+        top1=float((same * finite).mean()),
+        perplexity_a=_perplexity(loss_a[scored]),
+        perplexity_b=_perplexity(loss_b[scored]),
+        nonfinite_a=int(bad_a.sum()),
+        nonfinite_b=int(bad_b.sum()),
+        looping_a=any(map(is_looping, texts[0])),
+        looping_b=any(map(is_looping, texts[1])),
+        same_text=texts[0] == texts[1] or (words[0] == words[1] and None not in words[0]),
+    )

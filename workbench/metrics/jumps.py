@@ -1,0 +1,86 @@
+"""What divergence alone can say, for when there are no weights to replay on."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from workbench.base.text import percent
+from workbench.metrics import tolerances as t
+from workbench.metrics.align import row_width
+from workbench.metrics.divergence import Divergence, diverge
+from workbench.metrics.findings import Finding, at_module
+from workbench.metrics.observation import Observation
+from workbench.metrics.question import is_lossy_by_choice
+from workbench.trace.schema import PRIMARY, Module
+
+
+def within_rounding(seen: Observation) -> bool:
+    """Whether the runs stay so close that there is no room for a fault."""
+    u, fine = seen.roundoff, t.is_fine(seen.roundoff)
+    return all(
+        d.median <= t.PLAIN_MEDIAN[fine] * u and d.worst <= t.PLAIN_WORST[fine] * u
+        for _, d in seen.matched
+    )
+
+
+def _input_divergence(seen: Observation, name: str) -> Divergence | None:
+    inputs = [
+        [r for r in trace.records() if (r.module, r.io, r.slot) == (name, "in", PRIMARY)]
+        for trace in (seen.a, seen.b)
+    ]
+    return diverge(seen.alignment, *inputs)
+
+
+def _first_jump(
+    seen: Observation, factor: float, least: float, statistic: str
+) -> tuple[Module, Divergence, float] | None:
+    before = seen.roundoff
+    for module, divergence in seen.matched:
+        error = getattr(divergence, statistic)
+        if error > max(factor * before, least):
+            return module, divergence, max(factor * before, least)
+        before = max(before, error)
+    return None
+
+
+def _located(seen: Observation, module: Module, errors: np.ndarray, bound: float) -> Finding:
+    """The finding for a jump. One that is already in the module's input belongs to its caller."""
+    name, arriving = module.name, _input_divergence(seen, module.name)
+    caller = seen.b.sites[name][0].parent
+    worst = float(np.nanmax(errors))
+    if arriving and arriving.worst > worst / t.SUSPECT_JUMP and caller in seen.b.sites:
+        name = caller
+    token = seen.alignment.tokens[int(np.argmax(errors > bound))]
+    what = f"is where the runs part: its worst token is {percent(worst)} off"
+    return at_module(seen.b, "b", name, "arithmetic", what).replace(
+        prompt=token.prompt, position=token.position, phase=token.phase, error=worst
+    )
+
+
+def certain_jump(seen: Observation) -> list[Finding]:
+    """A leaf whose inputs agree and whose outputs are far apart. A parent is never certain: an
+    attention core can amplify rounding a thousandfold.
+    """
+    jump = _first_jump(seen, t.JUMP, t.SMALLEST_JUMP, "worst")
+    if jump is None or is_lossy_by_choice(seen.a, seen.b) or not np.isfinite(jump[1].worst):
+        return []
+    module, divergence, bound = jump
+    finding = _located(seen, module, divergence.errors, bound)
+    certain = module.leaf and finding.module == module.name and _is_smooth(seen, module.name)
+    return [finding] if certain else []
+
+
+def _is_smooth(seen: Observation, name: str) -> bool:
+    """A narrow row can cancel to nothing, and a near tie can send a token to another expert."""
+    records = [r for r in seen.b.records() if r.module == name]
+    routed = any(not r.is_float and (r.io, r.slot) != ("in", PRIMARY) for r in records)
+    return not routed and all(row_width(r) >= t.FEW_FEATURES for r in seen.b.sites[name])
+
+
+def first_suspect(seen: Observation) -> Finding | None:
+    """The first place to look: where the error first leaps above all before it."""
+    least = t.PLAIN_MEDIAN[t.is_fine(seen.roundoff)] * seen.roundoff
+    jump = _first_jump(seen, t.SUSPECT_JUMP, least, "median") or _first_jump(
+        seen, 2 * t.SUSPECT_JUMP, least, "worst"
+    )
+    return _located(seen, jump[0], jump[1].errors, jump[2]) if jump else None

@@ -1,0 +1,101 @@
+"""All that two traces show by themselves, with no weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from workbench.metrics.align import Alignment
+from workbench.metrics.divergence import Divergence, diverge
+from workbench.metrics.findings import SideName
+from workbench.metrics.harm import Harm, measure_harm
+from workbench.metrics.nonfinite import NonFinite, find_nonfinite
+from workbench.metrics.question import Setting, is_lossy_by_choice, settings
+from workbench.metrics.ranges import Extent, Ranges
+from workbench.metrics.tolerances import COLLAPSE_KL, COLLAPSE_KL_QUANTISED, roundoff
+from workbench.trace.reader import Trace
+from workbench.trace.schema import Module
+
+
+@dataclass(frozen=True)
+class Site:
+    module: Module
+    divergence: Divergence | None  # None: it could not be matched
+    a: Extent | None  # None: this side did not record it
+    b: Extent | None
+
+
+@dataclass(frozen=True)
+class Observation:
+    traces: dict[SideName, Trace]
+    alignment: Alignment
+    sites: list[Site]  # in execution order
+    ranges: dict[SideName, Ranges]
+    nonfinite: dict[SideName, NonFinite]
+    harm: Harm | None
+    settings: list[Setting]
+
+    @property
+    def a(self) -> Trace:
+        return self.traces["a"]
+
+    @property
+    def b(self) -> Trace:
+        return self.traces["b"]
+
+    @property
+    def roundoff(self) -> float:
+        return max(roundoff(self.a), roundoff(self.b))
+
+    @property
+    def coarser(self) -> SideName:
+        return "a" if roundoff(self.a) > roundoff(self.b) else "b"
+
+    @property
+    def kl_bound(self) -> float:
+        return COLLAPSE_KL_QUANTISED if is_lossy_by_choice(self.a, self.b) else COLLAPSE_KL
+
+    @property
+    def harmful(self) -> bool:
+        return self.harm is not None and (self.harm.nonfinite or self.harm.kl > self.kl_bound)
+
+    @property
+    def matched(self) -> list[tuple[Module, Divergence]]:
+        return [(site.module, site.divergence) for site in self.sites if site.divergence]
+
+
+def _execution_order(a: Trace, b: Trace) -> list[str]:
+    """The order of the side with more sites, with the other's own put in after their neighbours."""
+    longer, shorter = sorted((a, b), key=lambda trace: -len(trace.sites))
+    order, previous = list(longer.sites), None
+    for name in shorter.sites:
+        if name not in longer.sites:
+            order.insert(0 if previous is None else order.index(previous) + 1, name)
+        previous = name
+    return order
+
+
+def observe(a: Trace, b: Trace) -> Observation:
+    alignment, ranges_a, ranges_b = Alignment(a, b), Ranges(a), Ranges(b)
+    sites = []
+    known: dict[tuple[tuple[int, ...], ...], Divergence | None] = {}
+    for name in _execution_order(a, b):
+        in_a, in_b = a.sites.get(name, []), b.sites.get(name, [])
+        # A parent that returns its last child's tensor has that child's divergence.
+        data = tuple(tuple(record.data for record in records) for records in (in_a, in_b))
+        if data not in known:
+            known[data] = diverge(alignment, in_a, in_b)
+        module = a.modules[name] if in_a else b.modules[name]
+        extents = (ranges_a.site(name) if in_a else None, ranges_b.site(name) if in_b else None)
+        sites.append(Site(module, known[data], *extents))
+    return Observation(
+        traces={"a": a, "b": b},
+        alignment=alignment,
+        sites=sites,
+        ranges={"a": ranges_a, "b": ranges_b},
+        nonfinite={
+            "a": find_nonfinite(ranges_a, ranges_b, "a"),
+            "b": find_nonfinite(ranges_b, ranges_a, "b"),
+        },
+        harm=measure_harm(alignment),
+        settings=settings(a, b),
+    )

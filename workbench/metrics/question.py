@@ -1,0 +1,144 @@
+"""Were both sides asked the same question, and what differs between them?"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.base.text import listing
+from workbench.engines.spec import specs
+from workbench.metrics.findings import Finding
+from workbench.metrics.tolerances import NOT_REPRODUCED
+from workbench.trace.reader import Trace
+
+# Bookkeeping in a model's config, and what the settings already cover.
+_NOT_ARITHMETIC = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "architectures")
+_SWITCHABLE = ("tp", "dtype", "attention", "kv_cache_dtype", "engine")
+_VERSIONS = ("torch", *specs(), "gpu")
+
+
+@dataclass(frozen=True)
+class Setting:
+    group: str  # "asked", "in effect", "model" or "environment"
+    name: str
+    a: str | None
+    b: str | None
+
+    @property
+    def differs(self) -> bool:
+        return self.a != self.b
+
+
+def _side_by_side(group: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Setting]:
+    def shown(value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else json.dumps(value)
+
+    settings = [Setting(group, key, shown(a.get(key)), shown(b.get(key))) for key in {**a, **b}]
+    return [setting for setting in settings if (setting.a, setting.b) != (None, None)]
+
+
+def settings(a: Trace, b: Trace) -> list[Setting]:
+    """Every setting and version of both sides. Of the model's config, only what differs."""
+    one, two = a.manifest, b.manifest
+    identity = ("name", "revision", "checkpoint_digest", "tokenizer_digest")
+    models = [{key: getattr(m.model, key) for key in identity} for m in (one, two)]
+    configs = [
+        setting
+        for setting in _side_by_side("model", one.model.config, two.model.config)
+        if setting.differs and None not in (setting.a, setting.b)
+    ]
+    return [
+        *_side_by_side("asked", one.requested, two.requested),
+        *_side_by_side("in effect", one.effective, two.effective),
+        *_side_by_side("model", *models),
+        *(setting for setting in configs if setting.name not in _NOT_ARITHMETIC),
+        *_side_by_side("environment", one.environment, two.environment),
+    ]
+
+
+def differing_causes(table: list[Setting]) -> list[str]:
+    """The names of what differs and could change the arithmetic."""
+    names = []
+    ran = all(any(getattr(s, side) for s in table if s.group == "in effect") for side in "ab")
+    for setting in table if ran else ():
+        known = None not in (setting.a, setting.b)
+        counts = {
+            "asked": setting.name.startswith(("env.", "arg.", "batch", "cache", "keep_fp32")),
+            "in effect": known,
+            "model": known and setting.name == "checkpoint_digest",
+            "environment": known and setting.name in _VERSIONS,
+        }
+        if setting.differs and counts[setting.group]:
+            names.append(setting.name.replace("checkpoint_digest", "checkpoint"))
+    # Another engine brings its own backends and versions along: that is one change.
+    brought = ("attention", "kernel", *_VERSIONS[:-1]) if "engine" in names else ()
+    return [name for name in names if name not in brought]
+
+
+def quantisation(trace: Trace) -> Any:
+    return trace.manifest.model.config.get("quantization_config")
+
+
+def is_lossy_by_choice(a: Trace, b: Trace) -> bool:
+    """Whether the sides differ by a declared quantisation, of weights or of the cache."""
+    caches = {t.manifest.effective.get("kv_cache_dtype", "auto") for t in (a, b)}
+    digests = {t.manifest.model.checkpoint_digest for t in (a, b)}
+    quantised = [bool(quantisation(t)) for t in (a, b)]
+    return len(caches) > 1 or (any(quantised) and (len(digests) > 1 or not all(quantised)))
+
+
+def different_inputs(a: Trace, b: Trace) -> list[Finding]:
+    ours, theirs = b.manifest.sequences, a.manifest.sequences
+    for index, (x, y) in enumerate(zip(theirs, ours)):
+        if x.own_ids != y.own_ids:
+            shared = zip((*x.own_ids, None), (*y.own_ids, None))
+            position = next(n for n, (p, q) in enumerate(shared) if p != q)
+            what = f"has other token ids than A for prompt {index}, from position {position}"
+            why = _how_ids_differ(x.own_ids, y.own_ids, position)
+            if x.prompt != y.prompt and isinstance(x.prompt, str):
+                why = "The two were given different prompts"
+            elif isinstance(x.prompt, list) and isinstance(x.prompt[0], dict):
+                why += "; the prompt is a chat, so compare the chat templates"
+            return [Finding("b", None, "inputs", what, why, None, index, position, "prefill")]
+    if ours and theirs and len(ours) != len(theirs):
+        return [Finding("b", None, "inputs", f"has {len(ours)} prompts and A has {len(theirs)}")]
+    return []
+
+
+def _how_ids_differ(a: tuple[int, ...], b: tuple[int, ...], position: int) -> str:
+    for name, longer, shorter in (("B", b, a), ("A", a, b)):
+        if longer[1:] == shorter:
+            how = "twice (a doubled BOS)" if longer[0] == shorter[0] else "and the other does not"
+            return f"{name} starts with token {longer[0]} {how}"
+    window = slice(position, position + 4)
+    return f"A has {list(a[window])} there and B has {list(b[window])}"
+
+
+def unreproduced(trace: Trace, side: str) -> str | None:
+    """Whether capture changed the behaviour that it was meant to record."""
+    for index, sequence in enumerate(trace.manifest.sequences):
+        if (sequence.surprise or 0) > NOT_REPRODUCED:
+            changed = listing(trace.manifest.detail.overrides) or "only the hooks"
+            return (
+                f"Under its own settings {side.upper()} generated text for prompt {index} that it "
+                f"does not give under capture, so the fault went away there (changed: {changed})."
+            )
+    return None
+
+
+def separating_run(table: list[Setting], causes: list[str]) -> str:
+    """A third run that tells one of several differences from the rest."""
+    in_a = {s.name: s.a for s in table if s.group == "in effect"}
+    in_a |= {s.name: s.a for s in table if s.group == "asked" and s.a}
+    name = next((name for name in causes if name in _SWITCHABLE and in_a.get(name)), None)
+    if name is None:
+        return "Change one at a time to learn which matters."
+    rest = listing(cause for cause in causes if cause != name)
+    if "gpu" not in causes:
+        return f"To separate them, run B with {name}={in_a[name]}, or let workbench bisect do it."
+    return (
+        f"To separate them, capture on B's machine with {name}={in_a[name]} and --follow: if the "
+        f"fault stays, it lies with {rest}."
+    )

@@ -1,0 +1,111 @@
+"""How large a run's values get, and where they are not finite. Padding is kept apart."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from workbench.metrics.align import blocks, row_count, row_width
+from workbench.metrics.divergence import widen
+from workbench.metrics.tolerances import limits
+from workbench.trace.fingerprint import BOUNDS
+from workbench.trace.reader import Trace
+from workbench.trace.schema import Record
+
+
+@dataclass(frozen=True)
+class Extent:
+    max_abs: float = 0.0  # of the finite values
+    nan: int = 0
+    inf: int = 0
+    minus_inf: int = 0  # counted in `inf` too
+    bad_rows: tuple[int, ...] = ()
+    bad_padding: tuple[int, ...] = ()
+
+    @property
+    def nonfinite(self) -> int:
+        return self.nan + self.inf
+
+    def __add__(self, other: Extent) -> Extent:
+        return Extent(
+            max(self.max_abs, other.max_abs),
+            self.nan + other.nan,
+            self.inf + other.inf,
+            self.minus_inf + other.minus_inf,
+            self.bad_rows + other.bad_rows,
+            self.bad_padding + other.bad_padding,
+        )
+
+
+def _extent(values: torch.Tensor, padding: tuple[bool, ...], first_row: int) -> Extent:
+    """`values` is `[tokens, features]`."""
+    values = widen(values)
+    low, high = (float(bound) for bound in torch.aminmax(values))
+    if math.isfinite(low + high) and not any(padding):
+        return Extent(max(-low, high))
+    is_padding, bad = torch.tensor(padding), ~values.isfinite().all(-1)
+    real = values[~is_padding]
+    return Extent(
+        float(real.nan_to_num(0.0, 0.0, 0.0).abs().max()) if len(real) else 0.0,
+        int(real.isnan().sum()),
+        int(real.isinf().sum()),
+        int(real.isneginf().sum()),
+        tuple(((bad & ~is_padding).nonzero()[:, 0] + first_row).tolist()),
+        tuple(((bad & is_padding).nonzero()[:, 0] + first_row).tolist()),
+    )
+
+
+class Ranges:
+    """The extent of every tensor of a trace. Each is read once, however many aliases it has."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._extents: dict[tuple[int, int], Extent] = {}
+
+    def of(self, record: Record) -> Extent:
+        key = (record.rank, record.data)
+        if key not in self._extents:
+            self._extents[key] = (
+                self._measure(record)
+                if record.is_float and record.form != "top_logits"
+                else Extent()
+            )
+        return self._extents[key]
+
+    def _measure(self, record: Record) -> Extent:
+        rows, total = self.trace.rows(record), Extent()
+        padding = rows.padding if rows else (False,)
+        for start, stop in blocks(row_count(record), row_width(record, joined=False)):
+            values = self.trace.read_rows(record, start, stop, joined=False)
+            values = values[:, BOUNDS] if record.form == "fingerprint" else values
+            total += _extent(values, padding[start:stop], start)
+        return total
+
+    def whole(self, record: Record) -> Extent:
+        """Over all shards. Of replicas, the worst counts once."""
+        extents = [self.of(r) for r in self.trace.find(record.key, record.run)]
+        if record.shard is None:
+            return max(extents, key=lambda extent: (extent.nonfinite, extent.max_abs))
+        return sum(extents, Extent())
+
+    def site(self, module: str) -> Extent:
+        return sum(map(self.whole, self.trace.sites.get(module, [])), Extent())
+
+    @cached_property
+    def past_fp16(self) -> dict[str, float]:
+        """The modules that produce a value too large for float16, with its magnitude.
+
+        A value that a module only passes on, such as its child's output, is not its own.
+        """
+        found: dict[str, float] = {}
+        seen = set()
+        for record in self.trace.records():
+            magnitude = self.whole(record).max_abs
+            if magnitude > limits("float16").max and record.data not in seen:
+                module = record.module if record.owner is None else record.owner
+                found[module] = max(magnitude, found.get(module, 0.0))
+                seen.add(record.data)
+        return found

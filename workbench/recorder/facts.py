@@ -1,0 +1,115 @@
+"""What a trace says about a model that somebody else loaded, found with torch alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.text import dtype_name
+from workbench.checkpoint.architecture import dimension
+from workbench.checkpoint.locate import (
+    Checkpoint,
+    at_hand,
+)
+from workbench.config.engines import ENGINES
+from workbench.formats.registry import is_quantised
+from workbench.recorder.tokenizers import Tokenizer, tokenizer_digest
+from workbench.trace.schema import Model, Module, Sketch
+from workbench.trace.sketch import sketch
+
+
+def describe_model(
+    name: str | None,
+    checkpoint: Checkpoint | None,
+    config: dict[str, Any],
+    tokenizer: Tokenizer | None,
+) -> Model:
+    return Model(
+        name=name or None,
+        type=config.get("model_type"),
+        revision=checkpoint.revision if checkpoint else None,
+        config=config,
+        checkpoint_digest=checkpoint.digest() if checkpoint else None,
+        tokenizer_digest=tokenizer_digest(tokenizer),
+    )
+
+
+def loaded_from(model: nn.Module, name: str | None = None) -> Checkpoint | None:
+    """A live model's checkpoint, at the commit that it was loaded from."""
+    config = getattr(model, "config", None)
+    name = name or getattr(model, "name_or_path", None) or getattr(config, "_name_or_path", None)
+    return at_hand(name, getattr(config, "_commit_hash", None))
+
+
+def model_facts(model: nn.Module, name: str | None, tokenizer: Tokenizer | None) -> Model:
+    config = model_config(model)
+    name = name or config.get("_name_or_path")
+    return replace(describe_model(name, loaded_from(model, name), config, tokenizer), live=True)
+
+
+def vocabulary(model: nn.Module) -> int:
+    """1 where nothing tells."""
+    tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
+    return dimension(model_config(model), "vocabulary") or next(iter(tables), 1)
+
+
+def process_group() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    group = torch.distributed
+    joined = group.is_available() and group.is_initialized()
+    return (group.get_rank(), group.get_world_size()) if joined else (0, 1)
+
+
+def effective_settings(model: nn.Module, modules: list[Module]) -> dict[str, str]:
+    devices = sorted({m.device for m in modules if m.device})
+    package = type(model).__module__.partition(".")[0]
+    settings = {
+        "engine": package if package in ENGINES else "torch",
+        "dtype": dtype_name(main_dtype(model)),
+        "attention": getattr(getattr(model, "config", None), "_attn_implementation", None),
+        "kernel": ", ".join(sorted({type(m).__name__ for m in model.modules() if is_quantised(m)})),
+        "device": ", ".join(devices),
+        "tp": process_group()[1],
+        "tf32": "on" if any("cuda" in device for device in devices) and tf32_is_on() else None,
+    }
+    return {key: str(value) for key, value in settings.items() if value}
+
+
+def sketch_model(model: nn.Module) -> dict[str, Sketch]:
+    """Sketch every float weight. Packed modules are left out: each kernel has its own layout."""
+    sketches, done = {}, {}
+    for prefix, module in model.named_modules():
+        if is_quantised(module) or hasattr(module._parameters, "reads_on_demand"):
+            continue
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is None or tensor.is_meta or not tensor.is_floating_point():
+                continue
+            if id(tensor) not in done and tensor.numel():
+                whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+                done[id(tensor)] = sketch(whole, buffer=name in module._buffers)
+            if id(tensor) in done:
+                sketches[f"{prefix}.{name}".lstrip(".")] = done[id(tensor)]
+    return sketches
+
+
+def model_config(model: nn.Module) -> dict[str, Any]:
+    config = getattr(model, "config", None)
+    if config is not None and hasattr(config, "to_dict"):
+        return dict(config.to_dict())
+    return {"model_type": type(model).__name__}
+
+
+def main_dtype(model: nn.Module) -> torch.dtype:
+    counts = Counter(p.dtype for p in model.parameters() if p.is_floating_point())
+    return counts.most_common(1)[0][0] if counts else torch.float32
+
+
+def tf32_is_on() -> bool:
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):  # reading the older switch raises once this one is set
+        return bool(matmul.fp32_precision == "tf32")
+    return bool(matmul.allow_tf32)

@@ -1,0 +1,50 @@
+"""Which modules to hook, and what to say about them. Nothing here knows a model family."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from workbench.formats.registry import is_quantised
+from workbench.trace.schema import ROOT, Module, block_of
+
+
+def hookable(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module but the insides of a mixture's experts, whose rows depend on the routing."""
+    return {n: m for n, m in model.named_modules() if "experts" not in n.split(".")[:-1]}
+
+
+def kernel_of(module: nn.Module) -> str | None:
+    """What really ran. Read it after a forward pass: some kernels decide at first use."""
+    if is_quantised(module):
+        mode = getattr(module, "linear_mode", None)
+        return type(module).__name__ + (f" ({getattr(mode, 'value', mode)})" if mode else "")
+    config = getattr(module, "config", None)
+    if "Attention" in type(module).__name__:
+        return getattr(config, "_attn_implementation", None)
+    if "Experts" in type(module).__name__:
+        return getattr(config, "_experts_implementation", None)
+    return None
+
+
+def describe(model: nn.Module) -> list[Module]:
+    modules = hookable(model)
+    parents = {name.rpartition(".")[0] for name in modules if name != ROOT}
+    described = []
+    for name, module in modules.items():
+        held = (*module._parameters.values(), *module._buffers.values())
+        own = [tensor for tensor in held if tensor is not None]
+        stack, layer = block_of(name)
+        described.append(
+            Module(
+                name=name,
+                type=type(module).__name__,
+                engine_name=name,
+                parent=None if name == ROOT else name.rpartition(".")[0],
+                stack=stack,
+                layer=layer,
+                leaf=name not in parents,
+                device=str(own[0].device) if own else None,
+                kernel=kernel_of(module),
+            )
+        )
+    return described

@@ -1,1 +1,0 @@
-"""Hooks that watch a model without changing it."""

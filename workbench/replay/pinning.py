@@ -1,0 +1,208 @@
+"""Run a model over a trace's own steps, and at every module boundary put the recorded value in
+place of the computed one. Each module thus works on exactly the input that it had in the trace.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.heap import HeapTrimmer
+from workbench.base.text import dtype_name
+from workbench.checkpoint.lazy import (
+    LazyModel,
+    is_linear,
+    is_lookup,
+    plain_arithmetic,
+    weight_shape,
+)
+from workbench.engines.stepping import KV_DTYPES, Stepper, kv_storage_dtype
+from workbench.recorder.layout import token_axes
+from workbench.recorder.modules import hookable
+from workbench.recorder.operations import OperationWatcher
+from workbench.recorder.slots import is_activation, map_arguments, map_tensors
+from workbench.runner.progress import progress_bar
+from workbench.trace.reader import Trace
+from workbench.trace.schema import PRIMARY, ROOT, Record
+
+_STEPS_AHEAD = 16
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One tensor as the trace has it and as the model computed it, both on the host."""
+
+    record: Record
+    recorded: torch.Tensor
+    computed: torch.Tensor
+
+
+def declared_kv_dtype(trace: Trace) -> torch.dtype | None:
+    name = trace.manifest.effective.get("kv_cache_dtype", "").lower()
+    return kv_storage_dtype(name) if name in KV_DTYPES else None
+
+
+@dataclass
+class PinnedRun:
+    trace: Trace
+    lazy: LazyModel
+    visit: Callable[[list[Pair]], None]  # called with the inputs, then the outputs, of each call
+    judged: Collection[str] | None = None  # other linears are not even computed; None means all
+    rank: int = 0  # whose copy of a replicated tensor to use
+    jitter: float = 0.0  # relative noise on each pinned value, to measure sensitivity
+    seed: int = 0
+    watch: Collection[str] = ()
+    title: str = "replay"
+
+    def run(self) -> OperationWatcher:
+        self._calls: Counter[str] = Counter()
+        self._open: list[int] = []
+        self._ahead: dict[tuple[str, int], torch.Tensor] = {}
+        self._trim = HeapTrimmer()
+        self._noise = torch.Generator().manual_seed(self.seed)
+        self._watcher = OperationWatcher(self.lazy.model, self.watch)
+        stepper = Stepper(self.lazy.model, self.lazy.device, declared_kv_dtype(self.trace))
+        steps = self.trace.manifest.steps
+        with ExitStack() as undo, progress_bar(self.title) as self._progress:
+            undo.enter_context(plain_arithmetic(self.lazy.device))
+            for name, module in hookable(self.lazy.model).items():
+                self._hook(name, module, undo)
+            if self.watch:
+                undo.enter_context(self._watcher)
+            for step in steps:
+                self._step = self._watcher.step = step.index
+                self._calls.clear()
+                stepper(step)
+        return self._watcher
+
+    def _hook(self, name: str, module: nn.Module, undo: ExitStack) -> None:
+        enter = module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+        undo.callback(enter.remove)
+        undo.callback(module.register_forward_hook(partial(self._leave, name)).remove)
+        if is_linear(module) or is_lookup(module):
+            undo.callback(setattr, module, "forward", module.forward)
+            module.forward = partial(self._weighted_leaf, name, module, module.forward)
+
+    def _find(self, step: int, name: str, call: int, io: str, slot: str) -> Record | None:
+        ranks = self.trace.find((step, name, call, io, slot))
+        return next((r for r in ranks if r.rank == self.rank), ranks[0] if ranks else None)
+
+    def _weighted_leaf(self, name: str, module: nn.Module, forward: Any, x: Any) -> Any:
+        """Most of the cost is in reading weights and multiplying by them, so avoid both."""
+        record = self._find(self._step, name, self._open[-1], "out", PRIMARY)
+        if record is not None and not self._is_judged(name):
+            value = self._pinned(record, self.trace.whole(record), self._natural_dtype(module))
+            leading = x.shape[:-1] if is_linear(module) else x.shape
+            return value.view(*leading, -1) if value.shape[:-1] != leading else value
+        left_out = self.trace.manifest.detail.filters and name in self.trace.modules
+        if record is None and is_linear(module) and left_out:  # its block's output is pinned
+            outputs = weight_shape(module)[0 if isinstance(module, nn.Linear) else 1]
+            return x.new_zeros((*x.shape[:-1], outputs))
+        if not is_linear(module) or self._open[-1] or self.jitter or self.watch:
+            return forward(x)
+        if (name, self._step) not in self._ahead:
+            self._compute_ahead(name, forward, x)
+        return self._ahead.pop((name, self._step)).view(*x.shape[:-1], -1)
+
+    def _natural_dtype(self, module: nn.Module) -> torch.dtype:
+        return next(module.parameters()).dtype
+
+    def _compute_ahead(self, name: str, forward: Any, x: torch.Tensor) -> None:
+        """A linear has no state, and its inputs in the coming decode steps are in the trace: do
+        them all now, so that its weight is read once.
+        """
+        inputs = {self._step: x.reshape(-1, x.shape[-1])}
+        for step in self.trace.manifest.steps[self._step + 1 : self._step + _STEPS_AHEAD]:
+            record = self._find(step.index, name, 0, "in", PRIMARY)
+            if record is None or step.streams["decoder"].phase[0] != "decode":
+                break
+            recorded = self.trace.whole(record)
+            if recorded.shape[-1] != x.shape[-1] or not bool(recorded.isfinite().all()):
+                break
+            inputs[step.index] = recorded.to(x.device, x.dtype).reshape(-1, x.shape[-1])
+        joined = forward(torch.cat(list(inputs.values())) if len(inputs) > 1 else x.flatten(0, -2))
+        for index, part in zip(inputs, joined.split([len(rows) for rows in inputs.values()])):
+            # A later step's rows must not keep the whole prefill alive.
+            self._ahead[name, index] = part if index == self._step else part.clone()
+
+    def _is_judged(self, name: str | None) -> bool:
+        known = name is not None and name not in self.lazy.unknown
+        return known and (self.judged is None or name in self.judged)
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._open.append(self._calls[name])
+        self._calls[name] += 1
+        if name == ROOT:
+            return None
+        if name.rpartition(".")[2].isdigit():
+            self._progress("replaying", self._step, len(self.trace.manifest.steps))
+            self._trim()
+        return self._pin(name, "in", partial(map_arguments, args, kwargs))
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        pinned = self._pin(name, "out", partial(map_tensors, output))
+        self._open.pop()
+        return pinned
+
+    def _pin(self, name: str, io: str, walk: Callable[[Any], Any]) -> Any:
+        pairs = []
+
+        def swap(slot: str, tensor: torch.Tensor) -> torch.Tensor:
+            record = self._find(self._step, name, self._open[-1], io, slot)
+            if record is None or not is_activation(slot, tensor):
+                return tensor
+            if hasattr(tensor, "pinned_as") and tensor.pinned_as == (record.data, tensor._version):
+                return tensor  # both runs only passed it on
+            recorded = self.trace.whole(record)
+            if recorded.numel() != tensor.numel() or record.is_float != tensor.is_floating_point():
+                return tensor
+            # Another engine may keep tokens ahead of heads where this model has it the other way.
+            rows = self.trace.rows(record)
+            turned = rows and recorded.ndim == 4 and record.axes == (0, 1)
+            turned = rows and turned and token_axes(tensor, rows.shape) == (0, 2)
+            view = tensor.transpose(1, 2) if turned else tensor
+            if self._is_judged(record.owner):
+                pairs.append(Pair(record, recorded, view.cpu().reshape(recorded.shape)))
+            recorded = recorded.reshape(view.shape).transpose(1, 2) if turned else recorded
+            # A float32 table can widen a 16-bit model's values, where the side had cast it too.
+            dtype = recorded.dtype if recorded.dtype == self.lazy.dtype else tensor.dtype
+            return self._pinned(record, recorded.reshape(tensor.shape), dtype, tensor)
+
+        self._watcher.paused = True
+        try:
+            result = walk(swap)
+            if pairs:
+                self.visit(pairs)
+        finally:
+            self._watcher.paused = False
+        return result
+
+    def _pinned(
+        self,
+        record: Record,
+        recorded: torch.Tensor,
+        dtype: torch.dtype,
+        computed: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        paused, self._watcher.paused = self._watcher.paused, True
+        value = recorded.to(dtype)
+        if record.is_float and not bool(value.sum(dtype=torch.float32).isfinite()):
+            # Go on with what the value should have been, or else with zero: NaN would spread
+            # through the attention to every token, padded rows' included.
+            sound = torch.zeros_like(value) if computed is None else computed.cpu()
+            keep = value.isfinite() | (value.isneginf() & sound.isneginf())
+            value = torch.where(keep, value, sound.nan_to_num(0.0, 0.0, 0.0))
+        if self.jitter and record.is_float and dtype_name(dtype) in ("float32", "float64"):
+            noise = torch.rand(value.shape, generator=self._noise, dtype=dtype) * 2 - 1
+            value = value * (1 + self.jitter * noise)
+        value = value.to(self.lazy.device)
+        value.pinned_as = (record.data, value._version)  # type: ignore[attr-defined]
+        self._watcher.paused = paused
+        return value

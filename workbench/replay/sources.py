@@ -1,0 +1,105 @@
+"""Where each side's weights are, and which copy of a weight a side is judged on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from workbench.checkpoint.lazy import tiles
+from workbench.checkpoint.weights import CheckpointWeights, LiveWeights, Weights
+from workbench.formats.interface import ALL
+from workbench.metrics.findings import SideName
+from workbench.metrics.tolerances import unit_roundoff
+
+
+def _same_up_to_storage(
+    x: Weights, y: Weights, name: str, shape: tuple[int, ...], via: set[torch.dtype]
+) -> bool:
+    """Whether one weight is the other, cast to its dtype, or to one of `via` and back."""
+    for rows in tiles(shape):
+        one, two = x.read(name, rows), y.read(name, rows)
+        two = two.to(one.device)
+        if one.shape != two.shape:
+            return False
+        casts = [(p, dtype, q) for p, q in ((one, two), (two, one)) for dtype in (q.dtype, *via)]
+        is_cast = any(torch.equal(p.to(dtype).to(q.dtype), q) for p, dtype, q in casts)
+        if not (is_cast or _are_siblings(one, two)):
+            return False
+    return True
+
+
+def _are_siblings(one: torch.Tensor, two: torch.Tensor) -> bool:
+    """Whether a float16 and a bfloat16 weight can be roundings of the same wider one."""
+    if {one.dtype, two.dtype} != {torch.float16, torch.bfloat16}:
+        return False
+    rounding = unit_roundoff("float16") + unit_roundoff("bfloat16")
+    return torch.allclose(one.float(), two.float(), rtol=1.01 * rounding, atol=2**-24)
+
+
+class Chosen:
+    """Weights drawn from several sources, with the choice made once for each name."""
+
+    def __init__(self, choose: Callable[[str], Weights | None]) -> None:
+        self.source = cache(choose)
+
+    def has(self, name: str) -> bool:
+        return self.source(name) is not None
+
+    def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
+        source = self.source(name)
+        assert source is not None
+        return source.read(name, rows)
+
+
+@dataclass
+class Sources:
+    files: dict[SideName, CheckpointWeights]
+    live: dict[SideName, LiveWeights]
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: set[torch.dtype]  # those that the sides ran in
+    _compared: dict[tuple[Weights, Weights, str], bool] = field(default_factory=dict)
+
+    def own(self, side: SideName, name: str) -> Weights | None:
+        """Where this side's own copy of a weight is."""
+        sources: list[Any] = [self.live.get(side), self.files.get(side)]
+        return next((s for s in sources if s is not None and s.has(name)), None)
+
+    def packed(self, side: SideName, name: str) -> CheckpointWeights | None:
+        """The checkpoint that holds this side's weight in the GPTQ layout, if one does."""
+        files = self.files.get(side)
+        return files if files and self.own(side, name) is files and files.is_packed(name) else None
+
+    def is_requantised(self, name: str) -> bool:
+        """Whether the sides hold different quantisations of a weight, so that each is its own
+        reference. The same codes with other scales or another `g_idx` are a damaged copy.
+        """
+        a, b = self.packed("a", name), self.packed("b", name)
+        if a and b:
+            first = slice(0, 32)
+            return a is not b and not torch.equal(
+                a.packed(name, first).codes,
+                b.packed(name, first).codes,  # type: ignore[attr-defined]
+            )
+        return bool((a or b) and self.own("a", name) and self.own("b", name))
+
+    def _same(self, x: Weights, y: Weights, name: str) -> bool:
+        if (x, y, name) not in self._compared:
+            same = x is y or _same_up_to_storage(x, y, name, self.shapes[name], self.dtypes)
+            self._compared[x, y, name] = same
+        return self._compared[x, y, name]
+
+    def choose(self, side: SideName, name: str) -> Weights | None:
+        """Where the weight that this side is judged on comes from."""
+        a, b = self.own("a", name), self.own("b", name)
+        if a is None or b is None:
+            return a or b
+        if self.is_requantised(name) or self._same(a, b, name):
+            return self.own(side, name)  # its own rounding of the weight is no fault
+        stored = self.files.get("a") or self.files.get("b")
+        if a is self.live.get("a") and stored and stored.has(name) and self._same(stored, b, name):
+            return b  # the checkpoint sides with B, so it is A that was changed
+        return a

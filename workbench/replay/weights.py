@@ -1,0 +1,53 @@
+"""Did a side run with the reference's weights? Its trace's sketches answer, wherever it ran."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from workbench.base.text import percent
+from workbench.checkpoint.lazy import tiles
+from workbench.metrics import tolerances as t
+from workbench.metrics.findings import Finding, SideName
+from workbench.metrics.weights import distance, holder, may_differ, weight_finding
+from workbench.replay.reference import Reference
+from workbench.trace.schema import Sketch
+from workbench.trace.sketch import sketch_parts
+
+
+def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: Sketch) -> float:
+    weights, shape = reference.weights[side], reference.sources.shapes.get(name)
+    if shape is None or not weights.has(name) or not hasattr(torch, recorded.dtype):
+        return 0.0
+    dtype, gap = getattr(torch, recorded.dtype), math.inf
+    # A module that is kept in float32 may have been loaded in the side's own dtype first.
+    for via in dict.fromkeys([dtype, getattr(torch, t.compute_dtype(reference.traces[side]))]):
+        if gap > t.SAME_SKETCH:
+            parts = (weights.read(name, rows).to(via).to(dtype) for rows in tiles(shape))
+            gap = min(gap, distance(recorded, sketch_parts(parts, shape)))
+    return gap
+
+
+def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None]) -> list[Finding]:
+    """Only the weights of faulty modules, and those that the two sides disagree on, are read."""
+    trace = reference.traces[side]
+    other = reference.traces["b" if side == "a" else "a"].manifest.weights
+    findings = []
+    for name, recorded in trace.manifest.weights.items():
+        at_fault = holder(trace, name) in faulty
+        if not (at_fault or name not in other or may_differ(recorded, other[name])):
+            continue
+        gap = gap_to_reference(reference, side, name, recorded)
+        # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
+        lent = t.SKETCH_ROUNDING * reference.lent_roundoff(side)
+        if gap > max(t.SAME_SKETCH if at_fault else _rounding(recorded), lent):
+            size = f"by roughly {percent(gap)}" if gap < 1e30 else "altogether"
+            findings += weight_finding(
+                trace, side, name, f"{name} differs from the reference {size}"
+            )
+    return findings
+
+
+def _rounding(recorded: Sketch) -> float:
+    return max(t.SAME_SKETCH, t.SKETCH_ROUNDING * t.unit_roundoff(recorded.dtype))

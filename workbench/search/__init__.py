@@ -1,0 +1,1 @@
+"""What takes more runs: cures, bisection, sweeps and emulations."""

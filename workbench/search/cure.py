@@ -1,0 +1,210 @@
+"""Search for a cure. Nothing is called one until it has been run.
+
+The engine's own switches come first, a model load each. Then one more load serves for every trial
+of the search for the smallest set of modules to keep in float32 or to replace by the reference's.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.privacy import Scrubber
+from workbench.base.text import count, listing
+from workbench.config.paste import rewrite
+from workbench.config.settings import Config
+from workbench.engines.spec import spec_of
+from workbench.engines.task import Task
+from workbench.explain.investigation import Investigation
+from workbench.explain.rounding import costliest_first
+from workbench.metrics import tolerances as t
+from workbench.metrics.align import Alignment
+from workbench.metrics.findings import SideName
+from workbench.metrics.harm import measure_harm
+from workbench.metrics.observation import observe
+from workbench.runner.session import Session
+from workbench.runner.sides import Side
+from workbench.search.trials import CureSearch, Trial
+from workbench.trace.reader import Trace
+from workbench.trace.schema import ROOT
+
+_MOST_PRUNING_TRIALS = 12
+_NUMERICAL = ("overflow", "underflow", "precision")
+_SWITCHES = ("kernel", "attention", "kv_cache_dtype", "tp")
+
+
+class Cure:
+    """`command` turns a side's name and its new configuration into the line that runs it."""
+
+    def __init__(self, case: Investigation, command: Callable[[SideName, Config], str]) -> None:
+        self.case, self._command = case, command
+        findings = case.evidence.findings
+        self.name: SideName = findings[0].side if findings else case.seen.coarser
+        self.other: SideName = "a" if self.name == "b" else "b"
+        self.side, self.trace = case.sides[self.name], case.seen.traces[self.name]
+        self.kind = findings[0].kind if findings else "precision"
+
+    def obstacle(self) -> str | None:
+        """Why no search can be made, if so."""
+        seen = self.case.seen
+        if seen.a.failed or seen.b.failed:
+            return "a side failed"
+        if not (self.case.evidence.findings or seen.harmful):
+            return "there is no fault to cure"
+        if self.kind == "inputs":
+            return "the token ids differ; mend the tokenizer or the template"
+        if self.side.trace is not None:
+            return f"{self.name.upper()} is a saved trace, which cannot be run again"
+        if seen.harm is None or getattr(seen.harm, f"nonfinite_{self.other}"):
+            return "the other side has no sound logits to measure a cure against"
+        return None
+
+    def switches(self) -> list[dict[str, Any]]:
+        """Single changes to the configuration, the likeliest first."""
+        if self.side.module is not None:
+            return []
+        ours, theirs = (
+            self.case.seen.traces[s].manifest.effective for s in (self.name, self.other)
+        )
+        wanted = self.case.sides[self.other].config
+        changes: list[dict[str, Any]] = []
+        for key in _SWITCHES if ours.get("engine") == theirs.get("engine") else ():
+            value = wanted.kernel if key == "kernel" else theirs.get(key)
+            changes += [{key: value}] if value and ours.get(key) != theirs.get(key) else []
+        if self.kind in _NUMERICAL:
+            if ours.get("attention") == theirs.get("attention") == "eager":
+                changes.append({"attention": "sdpa"})
+            wider = {"float16": ["bfloat16", "float32"], "bfloat16": ["float16", "float32"]}
+            changes += [{"dtype": dtype} for dtype in wider.get(ours.get("dtype", ""), [])]
+        return changes
+
+    def _can_repair_modules(self) -> bool:
+        config = self.side.config
+        return bool(self._suspects()) and config.tp == 1 and spec_of(config).transformers_modules
+
+    def loads(self) -> int:
+        """The most model loads that the search can need."""
+        return len(self.switches()) + (self.side.module is None and self._can_repair_modules())
+
+    def search(self, budget: int | None = None) -> CureSearch:
+        budget = self.loads() if budget is None else budget
+        repair_loads = self.loads() - len(self.switches())
+        trials: list[Trial] = []
+        untried: list[str] = []
+        loads = 0
+        for change in self.switches():
+            text = ",".join(f"{key}={value}" for key, value in change.items())
+            if any(trial.cured for trial in trials):
+                break
+            if loads >= budget - (repair_loads if budget > 1 else 0):
+                untried.append(text)
+                continue
+            loads += 1
+            changed = dataclasses.replace(self.side, config=self.side.config.replace(**change))
+            with changed.session(f"cure {text}") as session:
+                trial = self._try(session, changed, text)
+            trials.append(
+                dataclasses.replace(
+                    trial,
+                    recipe=Scrubber().text(rewrite(changed.config) or "")
+                    or self._command(self.name, changed.config),
+                )
+            )
+        if self._can_repair_modules() and loads + repair_loads <= budget:
+            loads += repair_loads
+            trials += self._repair_modules()
+        elif self._can_repair_modules():
+            untried.append("repairing single modules")
+        return CureSearch(self.case.seen.harm, tuple(trials), loads, tuple(untried))
+
+    def _suspects(self) -> list[str]:
+        evidence = self.case.evidence
+        names = [f.module for f in evidence.findings if f.side == self.name and f.module]
+        names += [op.module for op in evidence.overflows]
+        if self.kind == "precision":
+            names += costliest_first(self.case.seen, evidence.added.get(self.name, {}))
+        return [name for name in dict.fromkeys(names) if name != ROOT]
+
+    def _replacements(
+        self, task: Task, dtype: torch.dtype, attention: str, device: Any
+    ) -> nn.Module:
+        assert self.case.reference is not None
+        return self.case.reference.model(self.name, dtype, attention, device).model
+
+    def _repair_modules(self) -> list[Trial]:
+        reference = self.case.reference
+        folder = reference and (reference.folders["a"] or reference.folders["b"])
+        can_replace = reference is not None and (self.side.module is not None or folder)
+        widen = self.kind in _NUMERICAL and not t.is_fine(t.roundoff(self.trace))
+        trials: list[Trial] = []
+        with self.side.session("cure", self._replacements) as session:
+            for method in ["keep_fp32"] * widen + ["replace"] * bool(can_replace):
+                if not any(trial.cured or trial.error for trial in trials):
+                    trials.append(self._smallest_set(session, method, str(folder)))
+        return trials
+
+    def _smallest_set(self, session: Session, method: str, folder: str) -> Trial:
+        """Double the set until it cures, then drop each module that the cure does not need."""
+
+        def attempt(names: list[str]) -> Trial:
+            how = "keep in float32" if method == "keep_fp32" else "replace by the reference's"
+            change = f"{how}: {listing(names, 8)}"
+            if len(names) > 8:
+                change = f"{how} {count(len(names), 'module')}: {listing(names, 3)}"
+            trial = self._try(session, self.side, change, reference=folder, **{method: names})
+            return dataclasses.replace(trial, recipe=self._recipe(method, names))
+
+        suspects, size = self._suspects(), 1
+        while True:
+            names = suspects[:size]
+            best = attempt(names)
+            if best.cured or best.error or size >= len(suspects):
+                break
+            size *= 2
+        for name in names[::-1][:_MOST_PRUNING_TRIALS] if best.cured and size > 1 else []:
+            fewer = [other for other in names if other != name]
+            trial = attempt(fewer) if fewer else None
+            if trial is not None and trial.cured:
+                best, names = trial, fewer
+        # The collapse is gone; rounded logits may still tip a close choice of token.
+        head = [name for name in self.trace.sites if self.trace.modules[name].leaf][-1]
+        if best.cured and method == "keep_fp32" and not _same_text(best) and head not in names:
+            trial = attempt([*names, head])
+            best = trial if trial.cured and _same_text(trial) else best
+        return best
+
+    def _recipe(self, method: str, names: list[str]) -> str | None:
+        if method == "replace":
+            return (
+                f"for name in {names!r}:\n    model.set_submodule(name, sound.get_submodule(name))"
+            )
+        return f"import workbench as wb\nwb.keep_in_fp32(model, {names!r})"
+
+    def _try(self, session: Session, side: Side, change: str, **repairs: Any) -> Trial:
+        seen = self.case.seen
+        # Where the fault does little harm, harm cannot show that it is gone: judge the run anew.
+        level = "logits" if seen.harmful else "full"
+        after = session.run(Task.following(self.trace.manifest, level=level, **repairs))
+        if after.failed:
+            return Trial(change, False, None, error=after.manifest.outcome.error)
+        traces: dict[SideName, Trace] = {**seen.traces, self.name: after}
+        harm = measure_harm(Alignment(traces["a"], traces["b"]))
+        assert seen.harm is not None
+        cured = harm is not None and not harm.nonfinite and harm.kl <= seen.kl_bound
+        if cured and harm and seen.harmful:
+            cured = seen.harm.nonfinite or harm.kl <= t.CURED_SHARE * seen.harm.kl
+        elif cured:
+            sides = {**self.case.sides, self.name: side}
+            again = Investigation(observe(traces["a"], traces["b"]), sides, device=self.case.device)
+            findings = again.run(brief=True).findings
+            proved = again.evidence.replayed or not self.case.evidence.replayed
+            cured = proved and not any(finding.side == self.name for finding in findings)
+        return Trial(change, cured, harm, tuple(s.text for s in after.manifest.sequences))
+
+
+def _same_text(trial: Trial) -> bool:
+    return trial.harm is not None and trial.harm.same_text

@@ -1,0 +1,54 @@
+"""Sketch a weight: eight fixed projections `left . W . right`, stored in every trace.
+
+Unlike a hash, a sketch says how far two weights are apart, so it sees through rounding. Unlike a
+sample, it depends on every element.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+
+import torch
+
+from workbench.base.text import dtype_name
+from workbench.trace.fingerprint import fixed_noise
+from workbench.trace.rows import row_blocks
+from workbench.trace.schema import Sketch
+
+_PROJECTIONS = 8
+_TILE = 2**20
+_FEWEST_ROWS = 32
+
+
+def sketch(weight: torch.Tensor, buffer: bool = False) -> Sketch:
+    return sketch_parts([weight.detach()], tuple(weight.shape), buffer)
+
+
+def sketch_parts(
+    parts: Iterable[torch.Tensor], shape: tuple[int, ...], buffer: bool = False
+) -> Sketch:
+    """The sketch of a weight that arrives as consecutive slices of its first axis."""
+    # With few rows, all projections would rest on the same few numbers: use one long column.
+    width = shape[-1] if math.prod(shape[:-1]) >= _FEWEST_ROWS else 1
+    sums = []
+    for part in parts:
+        right, matrix = _right(width, part.device), part.reshape(-1, width)
+        for tile in [matrix] if part.dtype == torch.float32 else row_blocks(matrix, _TILE):
+            # Autocast leaves a call with `out` alone.
+            sums.append(torch.mv(tile.float(), right, out=right.new_empty(tile.shape[0])))
+    rows = (sums[0] if len(sums) == 1 else torch.cat(sums)).cpu().double()
+    values = tuple(torch.mv(_left(rows.shape[0]), rows).tolist())
+    finite = all(map(math.isfinite, values))
+    return Sketch(dtype_name(part.dtype), shape, values if finite else None, buffer)
+
+
+@lru_cache(maxsize=64)
+def _right(width: int, device: torch.device) -> torch.Tensor:
+    return fixed_noise(1, width)[0].to(device)
+
+
+@lru_cache(maxsize=16)
+def _left(rows: int) -> torch.Tensor:
+    return fixed_noise(_PROJECTIONS, rows, seed=1).double()

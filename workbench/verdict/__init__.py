@@ -1,0 +1,1 @@
+"""From states, findings and gaps to a status."""
