@@ -3,6 +3,9 @@ BIN := .venv/bin
 # The torch that the tests are pinned to. It goes into .venv only: the package asks for no version.
 TORCH ?= torch==2.13.0
 
+# A file's tests stay on one core, since they share engine starts.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 .PHONY: setup engines browser demo lab lint test test-fast accuracy bench gpu-check notebooks clean
 
 setup: .venv/.ready
@@ -37,10 +40,10 @@ lint: setup
 	$(BIN)/mypy
 
 test: setup engines browser
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-fast: setup
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 accuracy: setup engines
 	$(BIN)/python -m benchmarks.accuracy --seed 1

@@ -39,10 +39,11 @@ class Case:
     kind: str | None = None  # None for a healthy pair
     explanation: str | None = None
     heavy: bool = False  # a trained model, or worker processes
+    logic: bool = False  # of `kinds`: the plain rules and fingerprints are not scored on it
 
     @property
     def held_out(self) -> bool:
-        return self.model not in FIT
+        return self.model not in FIT and not self.logic
 
 
 def sound_in(model: str, dtype: str, attention: str | None) -> bool:

@@ -13,6 +13,15 @@ ROOT = Path(__file__).parents[1]
 IDS = [[5, 17, 33, 9, 120, 64, 7, 200, 31, 88, 14, 150], [44, 6, 91]]
 
 
+# The longest files start first, so that neither core waits for the other at the end.
+LONGEST = ("notebooks", "gptq", "ranks_and_kernels", "vllm", "accuracy", "real_failures", "workers")
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -18,6 +18,8 @@ from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
 from workbench.checkpoint.weights import CheckpointWeights
 from workbench.engines.locations import engine_python
 from workbench.formats.gptq import BITS, pack, unpack
+from workbench.replay.quantisation import misfit
+from workbench.replay.sources import Sources
 from workbench.search.what_if import split_sum
 
 slow = pytest.mark.slow
@@ -71,6 +73,10 @@ def test_our_dequantiser_reads_what_gptqmodel_wrote(written, name):
         torch.testing.assert_close(ours.read(key), weight, rtol=1e-3, atol=1e-6)
         assert torch.equal(ours.read(key, slice(8, 24)), ours.read(key)[8:24])
     assert wb.check(written / name).ok, wb.check(written / name)
+    original = CheckpointWeights(written / "source", empty_model(load_config(written / name)))
+    sources = Sources({"a": original, "b": ours}, {}, ours.shapes, set())
+    assert [misfit(sources, "b", key) for key in theirs] == [None] * len(theirs)
+    assert ours.unread() == []
 
 
 def quantised_smollm2(folder, **settings):
@@ -92,7 +98,9 @@ def test_two_real_kernels_agree_on_4_bit_smollm2(tmp_path, sym):
     assert ran.kernel_a.startswith("TorchLinear") and ran.kernel_b == "TorchAtenLinear (inference)"
     if sym:
         cost = wb.compare(base("smollm2"), result.trace_b)
-        assert cost.verdict.status == "agree", cost
+        # Rounding a 135M model to the nearest 4 bits does real harm, with every kernel right.
+        assert (cost.verdict.status, cost.verdict.kind) == ("collapse", "quantization"), cost
+        assert "Each side computes what its weights say" in cost.verdict.summary
         assert cost.table.quantization_cost.dropna().between(0.005, 0.6).sum() == 210
     else:
         wrong = planted_trace(

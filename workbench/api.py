@@ -18,10 +18,11 @@ from workbench.config.selection import Spans, check_level, read_filters
 from workbench.engines.devices import require_device
 from workbench.engines.stepping import input_device
 from workbench.engines.task import Task
-from workbench.explain.investigation import Investigation
+from workbench.explain.investigation import investigate
+from workbench.metrics.dtypes import limits
+from workbench.metrics.findings import SIDES
 from workbench.metrics.observation import observe
 from workbench.metrics.ranges import Ranges
-from workbench.metrics.tolerances import limits
 from workbench.replay.audit import float32_side
 from workbench.replay.reference import NoReferenceError, Reference
 from workbench.result import Result
@@ -194,11 +195,13 @@ def _replay_device(name: str | None, *sides: Side) -> torch.device:
 
 
 def _diagnose(
-    sides: tuple[Side, Side], traces: tuple[Trace, Trace], replay: bool, device: Any, verb: str
+    sides: tuple[Side, Side],
+    traces: tuple[Trace, Trace],
+    replay: bool,
+    device: torch.device,
+    verb: str,
 ) -> Result:
-    case = Investigation(observe(*traces), {"a": sides[0], "b": sides[1]}, replay, device)
-    case.run()
-    return Result(case, verb)
+    return Result(investigate(observe(*traces), dict(zip(SIDES, sides)), device, replay), verb)
 
 
 def sweep(

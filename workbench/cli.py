@@ -11,7 +11,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import workbench as wb
 from workbench.base.errors import UsageError, suggest
@@ -148,8 +148,12 @@ def _with_values_attached(words: Sequence[str]) -> list[str]:
     return joined
 
 
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
+def _say(text: str, stream: TextIO | None = None) -> None:
+    """A reader that stops early, such as `head`, costs the text and nothing else."""
+    try:
+        print(printable(text), file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
 
 
 def _run_arguments(args: argparse.Namespace) -> dict[str, Any]:
@@ -186,7 +190,7 @@ def _conclude(result: Result, args: argparse.Namespace) -> int:
             _say(str(result.find_cure(args.budget)))
             _write(result, args)
     for path in filter(None, (args.html, args.json, args.markdown)):
-        print(f"Wrote {printable(path)}", file=sys.stderr)
+        _say(f"Wrote {path}", sys.stderr)
     return int(result.verdict.status != "agree")
 
 

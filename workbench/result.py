@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -16,15 +17,15 @@ from workbench.config.settings import Config
 from workbench.explain import inside
 from workbench.explain.investigation import Investigation
 from workbench.explain.reproducer import write_reproducer
-from workbench.metrics.findings import Finding, SideName
+from workbench.metrics.findings import Check, Finding, SideName
 from workbench.metrics.harm import Harm
 from workbench.runner.pair import whole_number
 from workbench.runner.sides import Side
 from workbench.search.cure import Cure
 from workbench.search.trials import CureSearch
 from workbench.trace.reader import Trace
-from workbench.trace.schema import Operation
-from workbench.verdict.evidence import Check
+from workbench.trace.schema import Manifest, Operation
+from workbench.verdict.rules import Gap
 from workbench.verdict.summary import Verdict
 from workbench.views import command, plain
 from workbench.views.comparison import Comparison
@@ -35,11 +36,14 @@ if TYPE_CHECKING:
 
 
 def _command(
-    case: Investigation, verb: str, sides: dict[SideName, Side], write: Any = command.repeat_command
+    case: Investigation,
+    verb: str,
+    sides: dict[SideName, Side],
+    write: Callable[[str, list[Side], Manifest], str] = command.repeat_command,
 ) -> str:
     named = [sides["b"]] if verb == "audit" else [sides["a"], sides["b"]]
     run = max(case.seen.b.manifest, case.seen.a.manifest, key=lambda m: len(m.sequences))
-    return str(write(verb, named, run))
+    return write(verb, named, run)
 
 
 class Result:
@@ -59,13 +63,18 @@ class Result:
         return list(self._case.evidence.findings)
 
     @property
+    def gaps(self) -> list[Gap]:
+        """What the verdict does not cover. One that `.matters` rules out `agree`."""
+        return list(self._case.evidence.gaps)
+
+    @property
     def harm(self) -> Harm | None:
         return self._case.seen.harm
 
     @property
     def checks(self) -> list[Check]:
         """The steps that support the verdict, and those that could not run, with the reason."""
-        return list(self._case.evidence.checks)
+        return list(self._comparison.evidence.checks)
 
     @property
     def trace_a(self) -> Trace:
@@ -91,6 +100,8 @@ class Result:
             "max_abs_b",
             "nonfinite_a",
             "nonfinite_b",
+            "state_a",
+            "state_b",
         ]
         return pd.DataFrame(rows, columns=None if rows else required).astype({"layer": "Int64"})
 
@@ -142,9 +153,11 @@ class Result:
             else self._cure.search(budget)
         )
         detail = obstacle or f"{count(len(search.cures), 'cure')} in {count(search.loads, 'load')}"
-        evidence.checks[:] = [check for check in evidence.checks if check.name != "Intervention"]
-        evidence.checks.append(Check("Intervention", bool(search.trials), detail))
-        evidence.cure = search
+        checks = [check for check in evidence.checks if check.name != "Intervention"]
+        checks.append(Check("Intervention", bool(search.trials), detail))
+        self._comparison = dataclasses.replace(
+            self._comparison, evidence=dataclasses.replace(evidence, checks=checks), cure=search
+        )
         return search
 
     def plot(self) -> Figure:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from workbench.base.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig as ModelConfig
 
 
 @contextmanager
@@ -29,21 +33,31 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_config(folder: Any) -> Any:
+def load_config(folder: Path) -> ModelConfig:
     from transformers import AutoConfig
 
     with quiet_transformers():
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def auto_class(config: Any) -> Any:
+def stored_generation_config(folder: Path, config: ModelConfig) -> Any:
+    """As loading the model would set it."""
+    from transformers import GenerationConfig
+
+    with quiet_transformers():
+        if (folder / "generation_config.json").is_file():
+            return GenerationConfig.from_pretrained(folder)
+        return GenerationConfig.from_model_config(config)
+
+
+def auto_class(config: ModelConfig) -> Any:
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     seq2seq = getattr(config, "is_encoder_decoder", False)
     return AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
 
 
-def keep_first_layers(config: Any, layers: int | None) -> None:
+def keep_first_layers(config: ModelConfig, layers: int | None) -> None:
     """Cut a config down to its first blocks, in every stack."""
     if layers is None:
         return
@@ -59,7 +73,9 @@ def keep_first_layers(config: Any, layers: int | None) -> None:
             setattr(text, name, min(layers, getattr(text, name)))
 
 
-def empty_model(config: Any, attention: str = "eager", model_class: Any = None) -> nn.Module:
+def empty_model(
+    config: ModelConfig, attention: str = "eager", model_class: Any = None
+) -> nn.Module:
     """A dense float32 model with real buffers and parameters on the meta device."""
     from accelerate import init_empty_weights
     from transformers.initialization import no_init_weights
@@ -81,9 +97,13 @@ def empty_model(config: Any, attention: str = "eager", model_class: Any = None) 
     return model.eval()
 
 
-def empty_copy(model: nn.Module) -> nn.Module:
-    """The same for a plain torch module: its classes, less weights, hooks and patched methods."""
+def empty_copy(model: nn.Module, swaps: Mapping[int, object] | None = None) -> nn.Module:
+    """The same for a plain torch module: its classes, less weights, hooks and patched methods.
+
+    `swaps` has, by `id`, what to put in place of objects that it refers to.
+    """
     memo: dict[int, Any] = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
+    memo.update(swaps or {})
     for module in model.modules():
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
             memo[id(hooks)] = type(hooks)()

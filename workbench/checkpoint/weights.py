@@ -39,7 +39,7 @@ class LiveWeights:
     def __init__(self, model: nn.Module, without: frozenset[str] = frozenset()) -> None:
         packed = tuple(f"{n}." for n, m in model.named_modules() if is_quantised(m))
         self._tensors = {
-            name: tensor
+            name.replace("._orig_mod", ""): tensor  # torch.compile's wrapper
             for name, tensor in stored_tensors(model).items()
             if not (tensor.is_meta or name in without or name.startswith(packed))
         }
@@ -71,7 +71,7 @@ class CheckpointWeights:
         self._format = stored[0] if stored else None
         self.layout = stored[1] if stored else None
         conv = (n for n, m in skeleton.named_modules() if type(m).__name__ == "Conv1D")
-        self._transposed = {f"{name}.weight" for name in conv}
+        self.transposed = {f"{name}.weight" for name in conv}
         self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
         renamings, assembling = _conversions(skeleton)
         self._assembled = [pattern for rule in assembling for pattern in rule.target_patterns]
@@ -90,6 +90,13 @@ class CheckpointWeights:
         for one, other in [*[pair[::-1] for pair in ties.items()], *ties.items()]:
             if other in self.keys:
                 self.keys.setdefault(one, self.keys[other])
+
+    def unread(self) -> list[str]:
+        """The stored tensors that make no weight of the model."""
+        parts = self._format.PARTS if self._format else ()
+        names = [*self.shapes, *(n.removesuffix("weight") + p for n in self.shapes for p in parts)]
+        used = {self.keys[name] for name in names if name in self.keys} | self._assembler.taken
+        return sorted(set(self.files.entries) - used)
 
     def is_assembled(self, name: str) -> bool:
         return any(re.search(p, name) for p in self._assembled)
@@ -136,7 +143,7 @@ class CheckpointWeights:
         return shape is not None and shape == self.shapes.get(name)
 
     def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
-        if self.is_packed(name) and name in self._transposed:
+        if self.is_packed(name) and name in self.transposed:
             return self.packed(name).weight().T[rows]
         if self.is_packed(name):
             return self.packed(name, rows).weight()

@@ -19,6 +19,13 @@ DEFAULT_PROMPT = (
     "The lighthouse keeper climbed the stairs every evening, trimmed the wick, and wrote the "
     "weather in his log. On the night of the great storm he saw a"
 )
+MOST_PROMPTS = 4096
+MOST_BYTES = 8 * 2**20  # of a file; and of characters or ids, in all the prompts together
+_SIZE_LIMIT = f"{MOST_BYTES // 2**20} MiB"
+_KEEP_FEW = "Keep the few that show the fault."
+_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
+_TEXT_PARTS = ("text", "input_text", "output_text", "thinking")
+_MEDIA = [kind + end for kind in ("image", "video", "audio") for end in ("", "s", "_url")]
 _FIELDS = ("prompt", "messages", "input_ids", "prompt_token_ids", "text")
 _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -28,14 +35,44 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
 )
 
 
-def check_prompts(prompts: Any) -> list[Prompt]:
+def check_prompts(prompts: object) -> list[Prompt]:
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
     if not isinstance(prompts, (list, tuple)):
         raise UsageError('prompts must be a list. For one prompt, write prompts=["..."].')
     if not prompts:
         raise UsageError("There are no prompts. Give at least one.")
+    _require_few(len(prompts))
+    if sum(len(p) if isinstance(p, (str, list, tuple)) else 0 for p in prompts) > MOST_BYTES:
+        raise UsageError(f"The prompts are past the limit of {_SIZE_LIMIT}. {_KEEP_FEW}")
     return [_checked(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
+
+
+def _require_few(number: int) -> None:
+    if number > MOST_PROMPTS:
+        raise UsageError(
+            f"There are {number:,} prompts, past the limit of {MOST_PROMPTS:,}. {_KEEP_FEW}"
+        )
+
+
+def _require_text(message: Mapping[str, Any], where: str) -> None:
+    """A chat template would drop any other part, or leave a placeholder with nothing behind it."""
+    content = message["content"]
+    parts = content if isinstance(content, (list, tuple)) else [content]
+    kinds = [key for key in message if key in _MEDIA and message[key]]
+    for part in (part for part in parts if not isinstance(part, (str, type(None)))):
+        names = (
+            [part.get("type", "text"), *part]
+            if isinstance(part, Mapping)
+            else [type(part).__name__]
+        )
+        media = [name for name in names[1:] if name in _MEDIA and part[name] is not None]
+        kinds += media or [name for name in names[:1] if name not in _TEXT_PARTS]
+    if kinds:
+        raise UsageError(
+            f"{where} holds a part that is not text ({kinds[0]}). An image, a video or audio would "
+            "not reach the model, so leave it out."
+        )
 
 
 def _checked(prompt: Any, where: str) -> Prompt:
@@ -62,6 +99,8 @@ def _checked(prompt: Any, where: str) -> Prompt:
                         f"{where} has a message with the role {role!r}. "
                         "Write it as one lower-case word, such as 'user'."
                     )
+            for message in prompt:
+                _require_text(message, where)
             return [dict(message) for message in prompt]
     raise UsageError(
         f"{where} is not text, a list of token ids from 0 up, or a list of chat messages with "
@@ -72,14 +111,24 @@ def _checked(prompt: Any, where: str) -> Prompt:
 def read_prompts(path: PathLike) -> list[Prompt]:
     """Read a text file (a prompt to a line), a JSON list, or JSON Lines."""
     file = Path(path).expanduser()
+    suffix = file.suffix.lower()
+    if suffix in _TABLES:
+        raise UsageError(
+            f"{file} is a table ({suffix[1:].upper()}), and tables are not read. Save the "
+            "column of "
+            "prompts as .txt, one to a line with no header, or as .jsonl."
+        )
     try:
-        text = _decode(file.read_bytes(), file)
+        with file.open("rb") as stream:
+            raw = stream.read(MOST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+    if len(raw) > MOST_BYTES:
+        raise UsageError(f"{file} is past the limit of {_SIZE_LIMIT} of prompts. {_KEEP_FEW}")
+    text = _decode(raw, file)
     lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
     if not lines:
         raise UsageError(f"{file} holds no prompts. Put one on each line.")
-    suffix = file.suffix.lower()
     declared = suffix in (".json", ".jsonl", ".ndjson")
     if declared or (suffix != ".txt" and text.lstrip()[0] in "[{"):
         try:
@@ -90,7 +139,11 @@ def read_prompts(path: PathLike) -> list[Prompt]:
         else:
             if not items:
                 raise UsageError(f"{file} holds no prompts. Add at least one.")
-            return [_checked(_unwrapped(v), f"{file}: prompt {n}") for n, v in enumerate(items)]
+            _require_few(len(items))
+            return [
+                _checked(_unwrapped(v, file), f"{file}: prompt {n}") for n, v in enumerate(items)
+            ]
+    _require_few(len(lines))
     return [line for _, line in lines]
 
 
@@ -138,7 +191,8 @@ def _document_items(whole: Any) -> list[Any]:
     return [whole] if whole and single else whole
 
 
-def _unwrapped(item: Any) -> Any:
+def _unwrapped(item: Any, file: Path) -> Any:
     if isinstance(item, dict):
+        _require_text({**item, "content": None}, str(file))
         return next((item[name] for name in _FIELDS if name in item), item)
     return item

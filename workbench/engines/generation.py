@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from workbench.engines.stepping import Stepper, decode_rows, input_device, prefill_rows
+from workbench.engines.stepping import Stepper, decode_rows, input_device, prefill_rows, text_config
 from workbench.trace.schema import Rows, Step
 
 Ids = Sequence[Sequence[int]]
@@ -23,15 +23,34 @@ class Batch:
 
 
 class Generator:
-    def __init__(self, model: nn.Module, kv_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        kv_dtype: torch.dtype | None = None,
+        through: nn.Module | None = None,
+    ) -> None:
+        self._through = through
+        self.on_logits: Callable[[Step, torch.Tensor], None] | None = None
         self._model, self._kv_dtype, self._device = model, kv_dtype, input_device(model)
         config = getattr(model, "config", None)
         self._start: int | None = None
         if config is not None and getattr(config, "is_encoder_decoder", False):
             starts = (getattr(config, f"{n}_token_id", None) for n in ("decoder_start", "bos"))
             self._start = next((token for token in starts if token is not None), 0)
-        pad, size = getattr(config, "pad_token_id", None), getattr(config, "vocab_size", 0)
+        text = text_config(model)
+        pad, size = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", 0)
         self._pad = pad if isinstance(pad, int) and 0 <= pad < size else 0
+
+    def _stepper(self) -> Callable[[Step], torch.Tensor]:
+        stepper = Stepper(self._model, self._device, self._kv_dtype, self._through)
+
+        def run(step: Step) -> torch.Tensor:
+            logits = stepper(step)
+            if self.on_logits is not None:
+                self.on_logits(step, logits)
+            return logits
+
+        return run
 
     def _prefill(self, batch: Batch, continuation: Ids) -> dict[str, Rows]:
         if self._start is None:
@@ -51,7 +70,7 @@ class Generator:
         before: Callable[[Step], Step] = lambda step: step,
     ) -> list[list[int]]:
         """Prefill, then decode. Returns what the model chose at each step, fed or not."""
-        stepper = Stepper(self._model, self._device, self._kv_dtype)
+        stepper = self._stepper()
         step = Step(0, batch.number, self._prefill(batch, [[] for _ in batch.ids]))
         chosen: list[list[int]] = [[] for _ in batch.ids]
         for count in range(max(new_tokens, 1)):
@@ -79,5 +98,5 @@ class Generator:
                 chosen = self.uncached(batch, count + 1, [[*tokens, 0] for tokens in chosen])
             return chosen
         step = Step(0, batch.number, self._prefill(batch, [tokens[:-1] for tokens in forced]))
-        logits = Stepper(self._model, self._device, self._kv_dtype)(before(step))
+        logits = self._stepper()(before(step))
         return logits[:, logits.shape[1] - new_tokens :].argmax(-1).cpu().tolist()

@@ -70,6 +70,12 @@ def _rounding_cache(config: Any, dtype: torch.dtype) -> Any:
     return RoundingCache(config=config)
 
 
+def text_config(model: nn.Module) -> object:
+    """The language model's own config, which a model with a vision tower nests."""
+    config = getattr(model, "config", None)
+    return getattr(config, "text_config", None) or config
+
+
 def takes_cache(model: nn.Module) -> bool:
     """Whether this is a transformers-style model, as opposed to a plain ids-to-logits module."""
     parameters = inspect.signature(type(model).forward).parameters
@@ -87,11 +93,19 @@ def input_device(model: nn.Module) -> torch.device:
 
 
 class Stepper:
-    """Runs steps in order. A step of a new batch starts a new cache."""
+    """Runs steps in order. A step of a new batch starts a new cache.
+
+    `through` is a wrapper around the model, such as torch.compile's, to call in its place.
+    """
 
     def __init__(
-        self, model: nn.Module, device: torch.device, kv_dtype: torch.dtype | None = None
+        self,
+        model: nn.Module,
+        device: torch.device,
+        kv_dtype: torch.dtype | None = None,
+        through: nn.Module | None = None,
     ) -> None:
+        self._call = model if through is None else through
         self._model, self._device, self._kv_dtype = model, device, kv_dtype
         self._parameters = inspect.signature(type(model).forward).parameters
         self._plain = not takes_cache(model)
@@ -110,10 +124,10 @@ class Stepper:
         rows = step.streams["decoder"]
         with torch.no_grad():
             if self._plain:
-                return _logits(self._model(self._grid(rows, rows.token)), rows)
+                return _logits(self._call(self._grid(rows, rows.token)), rows)
             if step.batch != self._batch:
                 self._start(step)
-            output = self._model(**self._arguments(step), use_cache=True, return_dict=True)
+            output = self._call(**self._arguments(step), use_cache=True, return_dict=True)
         self._carried.update({name: item for name, item in output.items() if name in _CACHE_NAMES})
         if "encoder_last_hidden_state" in list(output):
             self._carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
@@ -138,7 +152,7 @@ class Stepper:
         mask = self._mask(rows)
         self._seen = mask if self._seen is None else torch.cat([self._seen, mask], dim=1)
         # A recurrent model's mask covers the new tokens only.
-        recurrent = not hasattr(self._model.config, "num_attention_heads")
+        recurrent = not hasattr(text_config(self._model), "num_attention_heads")
         arguments = {"input_ids": ids, "attention_mask": mask if recurrent else self._seen}
         if "position_ids" in self._parameters:
             arguments["position_ids"] = self._grid(rows, rows.position)

@@ -10,11 +10,13 @@ from typing import Any
 from workbench.base.errors import UsageError, one_line
 from workbench.base.files import stamp
 from workbench.checkpoint.architecture import context_length, dimension
+from workbench.engines.lost_text import lost_from_chat, lost_from_text
 from workbench.engines.task import Task
+from workbench.recorder.tokenizers import Tokenizer
 from workbench.trace.schema import Sequence
 
 
-def load_tokenizer(name: str | None, **options: Any) -> Any:
+def load_tokenizer(name: str | None, **options: object) -> Tokenizer | None:
     """The tokenizer saved under `name`, or None: token ids need none."""
     if not name:
         return None
@@ -28,7 +30,7 @@ def load_tokenizer(name: str | None, **options: Any) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
 
 
-def tokenizer_in(folder: Path) -> Any:
+def tokenizer_in(folder: Path) -> Tokenizer | None:
     """A checkpoint's tokenizer. It is kept until a file changes, since loading one takes as long as
     a small model's forward pass.
     """
@@ -37,12 +39,12 @@ def tokenizer_in(folder: Path) -> Any:
 
 
 @lru_cache(maxsize=2)
-def _kept_tokenizer(folder: Path, stamps: object) -> Any:
+def _kept_tokenizer(folder: Path, stamps: object) -> Tokenizer | None:
     return load_tokenizer(str(folder))
 
 
 @lru_cache(maxsize=8)
-def hub_tokenizer(name: str, revision: str) -> Any:
+def hub_tokenizer(name: str, revision: str) -> Tokenizer | None:
     """Asked for once in a process, so that a machine with no connection waits only once."""
     return load_tokenizer(name, revision=revision)
 
@@ -67,7 +69,7 @@ def _encode(prompt: Any, tokenizer: Any, index: int) -> list[int]:
         ) from None
 
 
-def prepare(task: Task, tokenizer: Any, config: Mapping[str, Any]) -> list[Sequence]:
+def prepare(task: Task, tokenizer: Tokenizer | None, config: Mapping[str, Any]) -> list[Sequence]:
     """Tokenise a task's prompts, and refuse those that the model cannot take."""
     sequences = []
     for index, prompt in enumerate(task.prompts):
@@ -79,8 +81,20 @@ def prepare(task: Task, tokenizer: Any, config: Mapping[str, Any]) -> list[Seque
             own = fed if tokenizer is None else _encode(prompt, tokenizer, index)
         for ids in (own, fed):
             _check(ids, index, task.new_tokens, config)
-        sequences.append(Sequence(prompt, tuple(own), tuple(fed), tuple(continuation)))
+        lost = None if tokenizer is None else _lost(prompt, own, tokenizer)
+        sequences.append(
+            Sequence(prompt, tuple(own), tuple(fed), tuple(continuation), text_lost=lost)
+        )
     return sequences
+
+
+def _lost(prompt: Any, ids: list[int], tokenizer: Any) -> str | None:
+    if isinstance(prompt, str):
+        return lost_from_text(prompt, ids, tokenizer)
+    if isinstance(prompt[0], int):
+        return None
+    rendered = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    return lost_from_chat(prompt, rendered, ids, tokenizer)
 
 
 def _check(ids: list[int], index: int, new_tokens: int, config: Mapping[str, Any]) -> None:

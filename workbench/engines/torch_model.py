@@ -14,13 +14,15 @@ from workbench.base.text import dtype_name
 from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
 from workbench.engines import tokens
-from workbench.engines.generation import Batch, Generator
-from workbench.engines.interventions import find_modules, keep_in_fp32, replaced
+from workbench.engines.generation import Generator
+from workbench.engines.interventions import keep_in_fp32, replaced
 from workbench.engines.memory import pass_bytes
+from workbench.engines.passes import Passes
 from workbench.engines.replacement import from_checkpoint
 from workbench.engines.sizing import fitted
-from workbench.engines.stepping import input_device, kv_storage_dtype, takes_cache
+from workbench.engines.stepping import input_device, kv_storage_dtype
 from workbench.engines.task import Progress, Task
+from workbench.engines.unhooked import runs_the_same_under_hooks
 from workbench.formats.registry import is_quantised
 from workbench.recorder.environment import describe_environment
 from workbench.recorder.facts import (
@@ -30,12 +32,11 @@ from workbench.recorder.facts import (
     sketch_model,
     tf32_is_on,
 )
-from workbench.recorder.hooks import Recorder
+from workbench.recorder.generation import generation_of
 from workbench.recorder.modules import describe
-from workbench.recorder.operations import OperationWatcher
 from workbench.recorder.sink import Sink
-from workbench.recorder.tokenizers import Tokenizer, decode
-from workbench.trace.schema import Model, Sequence, Step
+from workbench.recorder.tokenizers import Tokenizer
+from workbench.trace.schema import TRAINING_MODE, Model
 from workbench.trace.spool import Spool
 
 # Given a task and this model's dtype, attention and device: a sound model to borrow modules from.
@@ -60,6 +61,11 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def _drops_out(module: nn.Module) -> bool:
+    rates = [v for k, v in vars(module).items() if "drop" in k and isinstance(v, float)]
+    return any(rates) or (isinstance(module, nn.Dropout) and module.p > 0)
+
+
 class TorchModel:
     """The engine for a live module, and the base of those that load one."""
 
@@ -70,9 +76,10 @@ class TorchModel:
         model: nn.Module | None,
         tokenizer: Tokenizer | None,
         replacements: Replacements = from_checkpoint,
+        compiled: nn.Module | None = None,
     ) -> None:
         self.config, self.tokenizer, self.replacements = config, tokenizer, replacements
-        self.checkpoint = checkpoint
+        self.checkpoint, self.compiled = checkpoint, compiled
         self.loaded = model is not None
         self.where: tuple[str | None, int | None] = (None, None)
         if model is not None:
@@ -81,7 +88,7 @@ class TorchModel:
     def describe(self) -> Model:
         name = getattr(self.model, "name_or_path", None) or self.config.model
         facts = describe_model(name, self.checkpoint, model_config(self.model), self.tokenizer)
-        return dataclasses.replace(facts, live=True)
+        return dataclasses.replace(facts, live=True, generation=generation_of(self.model))
 
     def load(self, progress: Progress, work: int = 0) -> None:
         """Set `self.model`. `work` is the bytes that a pass will need beside it."""
@@ -105,15 +112,32 @@ class TorchModel:
             self.loaded = True
             spool.note(model=self.describe())
         labels += [*getattr(self.model, "workbench_labels", ()), *([FP8_LABEL] if kv_dtype else [])]
+        spool.note(detail=dataclasses.replace(task.detail(), overrides=self.overrides()))
+        is_reference = hasattr(self.model._parameters, "reads_on_demand")
+        plain = is_reference or (self.compiled is None and runs_the_same_under_hooks(self.model))
         with _borrowed(self.model), ExitStack() as changes:
             self._intervene(task, changes)
             spool.note(labels=labels, **self._what_ran())
             if task.level != "logits":
                 with torch.no_grad():
                     spool.note(weights=sketch_model(self.model))
-            _Generation(self, task, spool, progress, sequences).run(Generator(self.model, kv_dtype))
+            passes = Passes(
+                self.model, self.config, self.sink, task, progress, sequences, self.tokenizer
+            )
+            as_the_user = (
+                None if plain or task.watch else Generator(self.model, kv_dtype, self.compiled)
+            )
+            try:
+                passes.run(Generator(self.model, kv_dtype), as_the_user)
+            finally:
+                self.where = passes.where
             if any(is_quantised(module) for module in self.model.modules()):
                 spool.note(**self._what_ran())  # some kernels decide what to run at first use
+
+    def overrides(self) -> dict[str, str]:
+        """What capture changes about the way that this model runs."""
+        drops = (m.training and _drops_out(m) for m in self.model.modules())
+        return {TRAINING_MODE: "switched off"} if any(drops) else {}
 
     def _intervene(self, task: Task, changes: ExitStack) -> None:
         if task.replace:
@@ -141,81 +165,3 @@ class TorchModel:
             "tf32": "on" if on_gpu and tf32_is_on() else None,
         }
         return {"modules": modules, "effective": {k: str(v) for k, v in effective.items() if v}}
-
-
-class _Generation:
-    """One task's passes: the recorded ones, then a free one where forced tokens hid the text."""
-
-    def __init__(
-        self,
-        engine: TorchModel,
-        task: Task,
-        spool: Spool,
-        progress: Progress,
-        sequences: list[Sequence],
-    ) -> None:
-        self.engine, self.task, self.spool, self.progress = engine, task, spool, progress
-        self.sequences = sequences
-        model, config = engine.model, engine.config
-        self.cached = config.cache and takes_cache(model)
-        size = (config.batch or len(sequences)) if takes_cache(model) else 1
-        self.groups = [range(len(sequences))[i : i + size] for i in range(0, len(sequences), size)]
-        self.recorder = Recorder(model, spool, config.tp, engine.sink)
-        self.watcher = OperationWatcher(model, find_modules(model, task.watch))
-        self.run_number = self.step_number = 0
-
-    def run(self, generator: Generator) -> None:
-        generate = generator.cached if self.cached else generator.uncached
-        count, free = self.task.new_tokens, {}
-        for run in range(self.task.repeats):
-            self.run_number, self.step_number = run, 0
-            for number, group in enumerate(self.groups):
-                batch = Batch(number, group, [self.sequences[i].prompt_ids for i in group])
-                forced: Any = [list(self.sequences[i].fed_ids) for i in group]
-                if self.task.follow is None and self.run_number == 0:
-                    forced = None if self.cached else generate(batch, count)
-                chosen = self._recorded(generate, batch, forced)
-                if self.run_number == 0:
-                    self._update(group, "fed_ids", forced or chosen)
-                    own = [self.sequences[i].own_ids for i in group]
-                    if own == batch.ids and forced in (None, chosen):
-                        self._update(group, "free_ids", chosen)
-                    else:
-                        free[group] = Batch(number, group, own)
-        for group, batch in free.items():
-            self.progress("generating freely", batch.number, len(self.groups))
-            self._update(group, "free_ids", generate(batch, count))
-
-    def _recorded(self, generate: Any, batch: Batch, forced: Any) -> Any:
-        try:
-            with ExitStack() as hooks:
-                if self.task.watch:
-                    hooks.enter_context(self.watcher)
-                hooks.enter_context(self.recorder)
-                return generate(batch, self.task.new_tokens, forced, self._begin)
-        except Exception:
-            self.engine.where = (self.recorder.running, self.step_number - 1)
-            raise
-        finally:
-            if self.task.watch:
-                self.spool.note(operations=self.watcher.operations)
-
-    def _begin(self, step: Step) -> Step:
-        step = dataclasses.replace(step, index=self.step_number)
-        if self.run_number == 0:
-            self.spool.note(step=step)
-        per_run = len(self.groups) * (max(self.task.new_tokens, 1) if self.cached else 1)
-        done = self.run_number * per_run + self.step_number
-        self.progress("recording", done, per_run * self.task.repeats)
-        self.recorder.begin(step, self.run_number)
-        self.watcher.step = step.index
-        self.step_number += 1
-        return step
-
-    def _update(self, group: range, name: str, values: list[list[int]]) -> None:
-        for index, ids in zip(group, values):
-            changes: dict[str, Any] = {name: tuple(ids)}
-            if name == "free_ids":
-                changes["text"] = decode(ids, self.engine.tokenizer)
-            self.sequences[index] = dataclasses.replace(self.sequences[index], **changes)
-        self.spool.note(sequences=self.sequences)

@@ -9,10 +9,12 @@ import torch
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.lazy import is_linear
 from workbench.explain.patterns import Case
+from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, row_width
-from workbench.metrics.tolerances import compute_dtype
+from workbench.metrics.dtypes import compute_dtype
+from workbench.replay.judgement import Judgement
 from workbench.replay.pinning import Pair
-from workbench.replay.replay import Judgement, Replay
+from workbench.replay.replay import Replay
 from workbench.trace.schema import PRIMARY, Record
 from workbench.trace.shards import cut
 
@@ -35,7 +37,7 @@ def rank_at_fault(replay: Replay, judgement: Judgement, calls: list[list[Pair]])
             own_rows(record, x)[row].double() for x in (pair.recorded, pair.computed)
         )
         gaps[record.rank] = float((actual - expected).nan_to_num().norm())
-    return min(rank for rank, gap in gaps.items() if gap >= max(gaps.values()) / 4)
+    return min(rank for rank, gap in gaps.items() if gap >= t.RANK_AT_FAULT * max(gaps.values()))
 
 
 def own_rows(record: Record, whole: torch.Tensor) -> torch.Tensor:
@@ -50,9 +52,10 @@ def faulty_rows(
     replay: Replay, judgement: Judgement, rank: int
 ) -> list[tuple[Record, torch.Tensor]]:
     """Where the module's first wrong tensor is wrong, step by step."""
-    first, room, found = judgement.first_fault()[0].record, _MOST_ROWS, []
+    worst, room, found = judgement.first_fault()[0], _MOST_ROWS, []
+    first, measure = worst.record, worst.measure
     for m in judgement.measured:
-        rows = (m.errors > judgement.allowed).nonzero()[:room, 0]
+        rows = judgement.wrong_rows(m)[:room] if m.measure == measure else m.errors[:0]
         if _place(m.record) == _place(first) and len(rows):
             found.append((_on_rank(replay, m.record, rank), rows))
             room -= len(rows)
@@ -97,7 +100,7 @@ def build_case(
     return Case(
         actual=actual.double(),
         expected=computed_rows(chosen, calls),
-        tolerance=judgement.allowed,
+        tolerance=judgement.allowed(),
         dtype=compute_dtype(trace),
         places=places,
         elsewhere=elsewhere,

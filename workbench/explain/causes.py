@@ -1,10 +1,10 @@
-"""From a replay's faulty modules to findings, each with its kind and a tested explanation."""
+"""Give the findings of a replay their kinds, and explanations that were tested."""
 
 from __future__ import annotations
 
 import torch
 
-from workbench.base.text import dtype_name, number, percent
+from workbench.base.text import dtype_name
 from workbench.checkpoint.lazy import tiles
 from workbench.checkpoint.weights import CheckpointWeights
 from workbench.explain.cases import build_case, computed_rows, faulty_rows, rank_at_fault
@@ -13,72 +13,42 @@ from workbench.explain.patterns import Case, Explanation, explain, summing_noise
 from workbench.explain.sharding import wrong_reduction
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows
-from workbench.metrics.findings import Finding, at_module, at_row
+from workbench.metrics.dtypes import unit_roundoff
+from workbench.metrics.findings import Finding
+from workbench.replay.faults import as_sharding
+from workbench.replay.judgement import Judgement
 from workbench.replay.pinning import Pair
-from workbench.replay.replay import Judgement, Replay
-from workbench.trace.schema import PRIMARY, Record
+from workbench.replay.replay import Replay
+from workbench.trace.schema import Record
 
 _MOST_EXPLAINED = 8  # faults of one side; each later one is reported without an explanation
-_REPRODUCED = 0.5  # of the error is left, at most, when a rerun in fewer bits matches
 
 
-def replay_findings(replay: Replay) -> list[Finding]:
-    faulty = [judgement for judgement in replay.judgements.values() if judgement.faulty]
-    faulty = [judgement for judgement in faulty if not _is_gathered(replay, judgement)]
-    faulty.sort(key=lambda judgement: judgement.first_fault()[0].record.order)
-    findings = [_finding(replay, judgement) for judgement in faulty]
-    for group in replay.groups([judgement.module for judgement in faulty[:_MOST_EXPLAINED]]):
+def with_causes(replay: Replay, findings: list[Finding]) -> list[Finding]:
+    """The findings, with a kind and a sentence wherever an explanation fits in this replay."""
+    findings = list(findings)
+    own: dict[str, int] = {}
+    for index, finding in sorted(enumerate(findings), key=lambda item: item[1].order):
+        judgement = replay.judgements.get(str(finding.module))
+        unexplained = finding.side == replay.side and finding.error and not finding.why
+        if unexplained and judgement and judgement.faulty and len(own) < _MOST_EXPLAINED:
+            record = judgement.first_fault()[0].record
+            if finding.order == record.order and finding.rank in (None, record.rank):
+                own[judgement.module] = index
+    for group in replay.groups(list(own)):
         calls = replay.expected(group)
-        for index, judgement in enumerate(faulty):
-            if judgement.module in group:
-                rank = rank_at_fault(replay, judgement, calls)
-                found = _explanation(replay, judgement, rank, calls, thorough=index == 0)
-                if found is not None:
-                    findings[index] = findings[index].replace(kind=found.kind, why=found.sentence)
-                if replay.trace.manifest.ranks > 1:
-                    named = found.rank if found and found.rank is not None else rank
-                    findings[index] = findings[index].replace(rank=named)
-    return [_as_sharding(replay, finding) for finding in findings] + _underflows(replay)
-
-
-def _is_gathered(replay: Replay, judgement: Judgement) -> bool:
-    """An output that every rank shares, made from inputs that they no longer share, is a mix of
-    the ranks' work. No one rank's replay can judge it, and the fault lies earlier.
-    """
-    trace, record = replay.trace, judgement.first_fault()[0].record
-    if replay.rank is None or record.io != "out" or record.shard:
-        return False
-
-    def shared(copies: list[Record]) -> bool:
-        return all(r.shard or torch.equal(trace.read(r), trace.read(copies[0])) for r in copies)
-
-    inputs = trace.find((record.step, record.module, record.call, "in", PRIMARY))
-    return shared(trace.find(record.key)) and not shared(inputs)
-
-
-def _as_sharding(replay: Replay, finding: Finding) -> Finding:
-    """Wrong arithmetic in a module that the ranks share out, or on one rank alone."""
-    split = any(r.shard for r in replay.trace.records() if finding.module in (r.module, r.parent))
-    is_sharding = finding.kind == "arithmetic" and (split or replay.rank is not None)
-    return finding.replace(kind="sharding") if is_sharding else finding
-
-
-def _finding(replay: Replay, judgement: Judgement) -> Finding:
-    first, row = judgement.first_fault()
-    record = first.record
-    sizes = f"{percent(judgement.error)} off, where rounding allows {percent(judgement.allowed)}"
-    if not record.is_float:
-        what = (
-            "gives wrong indices"
-            if record.io == "out"
-            else f"passes wrong indices to {record.module}"
-        )
-    elif record.io == "in":
-        what = f"hands {record.module.rpartition('.')[2]} a value that is {sizes}"
-    else:
-        what = f"turns its own input into an output that is {sizes}"
-    finding = at_row(replay.trace, replay.side, record, row, "arithmetic", what)
-    return finding.replace(error=judgement.error)
+        for name in group:
+            judgement, finding = replay.judgements[name], findings[own[name]]
+            rank = rank_at_fault(replay, judgement, calls)
+            found = _explanation(replay, judgement, rank, calls, thorough=name == next(iter(own)))
+            if found is not None:
+                finding = finding.replace(kind=found.kind, why=found.sentence)
+            if replay.trace.manifest.ranks > 1:
+                finding = finding.replace(
+                    rank=found.rank if found and found.rank is not None else rank
+                )
+            findings[own[name]] = as_sharding(replay, finding)
+    return findings
 
 
 def _explanation(
@@ -131,26 +101,14 @@ def _fewer_bits(
                 if table is not None and table.is_floating_point():
                     buffers[name] = table.to(dtype).to(table.dtype)
             variants.append((lazy, f"Rounding its table to {dtype_name(dtype)} reproduces it"))
-        if t.unit_roundoff(dtype_name(dtype)) > replay.measure.u:
+        if unit_roundoff(dtype_name(dtype)) > replay.measure.u:
             lazy = replay.model(dtype, replay.attention)
             variants.append((lazy, f"Computing it in {dtype_name(dtype)} reproduces it"))
         for lazy, sentence in variants:
-            rows = computed_rows(chosen, replay.expected([judgement.module], lazy))
-            if case.left_over(rows) <= _REPRODUCED:
+            try:
+                rows = computed_rows(chosen, replay.expected([judgement.module], lazy))
+            except RuntimeError:  # not every operation has a form in 16 bits
+                continue
+            if case.left_over(rows) <= t.REPRODUCED:
                 return Explanation("precision", sentence)
     return None
-
-
-def _underflows(replay: Replay) -> list[Finding]:
-    """Modules that are right for their dtype, only because it cannot hold their small results."""
-    findings = []
-    for name, judgement in replay.judgements.items():
-        added = judgement.added()
-        forgiven = added.error <= judgement.floor * t.MARGIN < added.typical
-        if forgiven and added.typical > t.UNDERFLOW_LOSS:
-            what = f"loses {percent(added.typical)} of the typical token's output"
-            smallest = number(replay.measure.tiny)
-            why = f"Its values lie far below {smallest}, where {dtype_name(replay.dtype)} runs out"
-            finding = at_module(replay.trace, replay.side, name, "underflow", what, why)
-            findings.append(finding.replace(error=added.typical))
-    return findings

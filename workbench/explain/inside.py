@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from workbench.base.errors import UsageError
 from workbench.base.text import listing, number
 from workbench.engines.task import Task
 from workbench.explain.patterns import Explanation
-from workbench.metrics import tolerances as t
+from workbench.metrics.dtypes import limits, unit_roundoff
 from workbench.metrics.findings import SideName
 from workbench.replay.pinning import PinnedRun
 from workbench.replay.replay import Replay
@@ -25,7 +26,8 @@ def run_and_watch(side: Side, name: SideName, trace: Trace, module: str) -> list
     with side.session(name.upper()) as session:
         again = session.run(task)
     if again.failed and not again.manifest.operations:
-        raise RuntimeError(f"{name.upper()} did not run again: {again.manifest.outcome.error}")
+        error = str(again.manifest.outcome.error).rstrip(".")
+        raise UsageError(f"{name.upper()} did not run again ({error}). Capture it anew.")
     return list(again.manifest.operations)
 
 
@@ -54,7 +56,7 @@ def worst_overflows(operations: Iterable[Operation]) -> list[Operation]:
     """The largest overflow of each module, in order of first appearance."""
     worst: dict[str, Operation] = {}
     for op in operations:
-        if op.born and (op.true_max_abs or 0) > t.limits(op.dtype).max:
+        if op.born and (op.true_max_abs or 0) > limits(op.dtype).max:
             known = worst.setdefault(op.module, op)
             worst[op.module] = max(known, op, key=lambda o: o.true_max_abs or 0)
     return list(worst.values())
@@ -73,7 +75,7 @@ def out_of_range(operations: list[Operation], module: str) -> Explanation | None
     op = next((op for op in operations if op.born and op.module == module), None)
     if op is None:
         return None
-    limit, subject = t.limits(op.dtype).max, f"Its {operation_name(op)} at {op.source}"
+    limit, subject = limits(op.dtype).max, f"Its {operation_name(op)} at {op.source}"
     if (op.true_max_abs or 0) > limit:
         sizes = f"{number(op.true_max_abs or 0)}, past {op.dtype}'s {number(limit)}"
         return Explanation("overflow", f"{subject} reaches {sizes}")
@@ -101,11 +103,11 @@ def narrow_operation(
     """An operation of the module that runs in fewer bits than the sound model's of that name."""
     usual: dict[str, float] = {}
     for op in (op for op in sound if op.module == module):
-        usual[op.name] = max(usual.get(op.name, 0.0), t.unit_roundoff(op.dtype))
+        usual[op.name] = max(usual.get(op.name, 0.0), unit_roundoff(op.dtype))
     for op in (op for op in actual if op.module == module):
-        allowed = usual.get(op.name, t.unit_roundoff(dtype))
+        allowed = usual.get(op.name, unit_roundoff(dtype))
         if op.name == "_to_copy":
-            allowed = t.unit_roundoff(dtype)
-        if t.unit_roundoff(op.dtype) > allowed:
+            allowed = unit_roundoff(dtype)
+        if unit_roundoff(op.dtype) > allowed:
             return op
     return None

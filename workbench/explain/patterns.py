@@ -10,11 +10,9 @@ import torch
 
 from workbench.base.text import count, listing, number
 from workbench.metrics import tolerances as t
-from workbench.replay.measure import row_errors
+from workbench.metrics.dtypes import is_fine, limits, unit_roundoff
+from workbench.replay.errors import token_errors
 
-_LEFT_OVER = 0.35  # of the error, at most, once the explanation is applied
-_FEWEST_ROWS = 4  # to fit anything with a free value per channel
-_FEW = 0.125  # of the channels
 _MOST_BAD_INPUTS = 8
 _WIDEST_MATCHING = 16384
 _FORMATS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16")
@@ -50,9 +48,10 @@ class Case:
         return float((self.actual - predicted).norm() / self.gap.norm())
 
     def fits(self, predicted: torch.Tensor) -> bool:
-        errors, _ = row_errors(self.actual, predicted, float(t.limits(self.dtype).tiny))
+        errors, _ = token_errors(self.actual, predicted, float(limits(self.dtype).tiny))
         usable = bool(predicted.isfinite().all())
-        return usable and self.left_over(predicted) <= _LEFT_OVER and errors.max() <= self.tolerance  # type: ignore[return-value]
+        close = float(errors.max()) <= self.tolerance
+        return usable and close and self.left_over(predicted) <= t.LEFT_OVER
 
 
 def _zeros(case: Case) -> Explanation | None:
@@ -61,10 +60,10 @@ def _zeros(case: Case) -> Explanation | None:
         return None
     largest = float(case.expected[lost].abs().max())
     if bool(lost.all()) or not bool(case.actual.any()):
-        small = largest < t.limits("float16").tiny
+        small = largest < limits("float16").tiny
         return Explanation("underflow" if small else "arithmetic", "Its output is all zeros")
     survivors = case.expected[case.actual != 0].abs()
-    if float((survivors < largest / 2).double().mean()) < 0.01:
+    if float((survivors < largest / 2).double().mean()) < t.FEW_SURVIVORS:
         return Explanation("underflow", f"Values under {number(largest)} are flushed to zero")
     return None
 
@@ -116,7 +115,7 @@ def _shifted(case: Case) -> Explanation | None:
 
 def _permuted(case: Case) -> Explanation | None:
     rows, width = case.actual.shape
-    if rows < _FEWEST_ROWS or width > _WIDEST_MATCHING:
+    if rows < t.FEWEST_ROWS or width > _WIDEST_MATCHING:
         return None
     scale = case.expected.norm(dim=1, keepdim=True).clamp(min=1e-30)  # each token counts alike
     ours, theirs = ((x / scale).T for x in (case.actual, case.expected))
@@ -127,7 +126,7 @@ def _permuted(case: Case) -> Explanation | None:
     )
     if not case.fits(case.expected[:, source]):
         return None
-    repeated = len(source.unique()) < 0.99 * width
+    repeated = len(source.unique()) < t.DISTINCT * width
     verb = "copied from one another" if repeated else "permuted"
     size = case.head_size
     if size and width % size == 0 and width > size:
@@ -141,11 +140,11 @@ def _bad_outputs(case: Case) -> Explanation | None:
     width = case.actual.shape[1]
     scale = case.expected.norm(dim=1, keepdim=True).clamp(min=1e-30)
     energy, order = (case.gap / scale).square().sum(0).sort(descending=True)
-    most = max(1, int(_FEW * width))
-    if width < t.FEW_FEATURES or energy[most:].sum() > 0.1 * energy.sum():
+    most = max(1, int(t.FEW_CHANNELS * width))
+    if width < t.FEW_FEATURES or energy[most:].sum() > t.OUTSIDE_THE_FEW * energy.sum():
         return None
     # The bad ones stand well clear of the rounding in the rest.
-    bad = order[:most][energy[:most] > 25 * energy[most:].mean()]
+    bad = order[:most][energy[:most] > t.STANDS_CLEAR * energy[most:].mean()]
     predicted = case.expected.index_copy(1, bad, case.actual[:, bad])
     if not len(bad) or not case.fits(predicted):
         return None
@@ -163,14 +162,14 @@ def _bad_inputs(case: Case) -> Explanation | None:
     inputs, gap = case.inputs / scale, case.gap / scale
     rest, free = gap, inputs
     chosen: list[int] = []
-    for _ in range(min(_MOST_BAD_INPUTS, len(gap) // _FEWEST_ROWS)):
+    for _ in range(min(_MOST_BAD_INPUTS, len(gap) // t.FEWEST_ROWS)):
         unit = free / free.norm(dim=0).clamp(min=1e-30)
         gain = ((rest @ rest.T @ unit) * unit).sum(0)
         gain[chosen] = -1
         chosen.append(int(gain.argmax()))
         direction = unit[:, chosen[-1], None]
         rest, free = (x - direction @ (direction.T @ x) for x in (rest, free))
-        if rest.norm() < 0.2 * gap.norm() and case.fits(case.actual - rest * scale):
+        if rest.norm() < t.REGRESSED * gap.norm() and case.fits(case.actual - rest * scale):
             columns = f"{count(len(chosen), 'input channel')} (columns)"
             return Explanation(
                 "arithmetic", f"The error comes from {columns}: {listing(sorted(chosen))}"
@@ -187,19 +186,19 @@ def _token_factor(case: Case) -> Explanation | None:
 
 
 def _offset(case: Case) -> Explanation | None:
-    if len(case.actual) >= _FEWEST_ROWS and case.fits(case.expected + case.gap.median(0).values):
+    if len(case.actual) >= t.FEWEST_ROWS and case.fits(case.expected + case.gap.median(0).values):
         return Explanation("arithmetic", "Every token is off by the same vector, like a wrong bias")
     return None
 
 
 def _coarser_format(case: Case) -> Explanation | None:
     for name in _FORMATS:
-        dtype, u = getattr(torch, name), t.unit_roundoff(name)
+        dtype, u = getattr(torch, name), unit_roundoff(name)
         stored = torch.equal(case.actual.to(dtype).double(), case.actual)
-        small = case.gap.norm() <= t.MARGIN * t.FLOOR_PARENT * u * case.expected.norm()
-        if u > t.unit_roundoff(case.dtype) and stored and small:
+        small = case.gap.norm() <= t.MARGIN * t.FLOOR_CHAIN * u * case.expected.norm()
+        if u > unit_roundoff(case.dtype) and stored and small:
             return Explanation("precision", f"Its values have passed through {name}")
-    own_bits = -round(math.log2(t.unit_roundoff(case.dtype)))
+    own_bits = -round(math.log2(unit_roundoff(case.dtype)))
     mantissa = torch.frexp(case.actual).mantissa
     for bits in range(1, own_bits - 1):
         if not bool((mantissa * 2**bits).frac().any()):
@@ -233,12 +232,15 @@ def summing_noise(case: Case) -> Explanation | None:
     """Whether a linear's error is unbiased noise, no larger than a sum kept in 16 bits gives."""
     if case.inputs is None:
         return None
-    u = t.unit_roundoff(case.dtype)
-    if t.is_fine(u):
+    u = unit_roundoff(case.dtype)
+    if is_fine(u):
         return None
     errors = case.gap.norm(dim=1) / case.expected.norm(dim=1)
     along = torch.cosine_similarity(case.gap, case.expected, dim=1)
-    if errors.median() <= u * math.sqrt(case.inputs.shape[1]) / 2 and along.median().abs() < 0.3:
+    if (
+        errors.median() <= u * math.sqrt(case.inputs.shape[1]) / 2
+        and along.median().abs() < t.UNBIASED
+    ):
         return Explanation(
             "precision", f"The error is noise, of the size that a sum kept in {case.dtype} gives"
         )

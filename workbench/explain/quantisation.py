@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 
 from workbench.base.text import percent
 from workbench.checkpoint.lazy import tiles
+from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows
 from workbench.metrics.divergence import relative_error
-from workbench.metrics.findings import Finding, SideName, at_module
+from workbench.metrics.findings import Finding, SideName, at_module, other_side
 from workbench.replay.reference import Reference
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY
 
 _MOST_ROWS = 128
-_SAME_WEIGHT = 0.01  # relative: a dequantised weight that was then stored in 16 bits
-_STANDS_OUT = 0.5  # of the highest cost
 
 
 def recorded_inputs(trace: Trace, module: str, most: int = _MOST_ROWS) -> torch.Tensor | None:
@@ -47,24 +48,46 @@ def quantisation_cost(reference: Reference) -> dict[str, float]:
     return cost
 
 
-def costly_quantisation(reference: Reference, cost: dict[str, float]) -> list[Finding]:
+def costly_quantisation(reference: Reference, cost: Mapping[str, float]) -> Finding:
     """For a collapse in which every kernel is right: the first linear whose cost stands out."""
-    module = next(name for name, value in cost.items() if value >= _STANDS_OUT * max(cost.values()))
-    name = f"{module}.weight"
-    side: SideName = "b" if reference.sources.packed("b", name) else "a"
-    other: SideName = "a" if side == "b" else "b"
-    why = "Each side computes what its weights say, so the quantised weights are the cause"
-    files, dense = reference.sources.packed(side, name), reference.sources.own(other, name)
-    if files and dense:
-        rows = tiles(reference.sources.shapes[name])[0]
-        target = dense.read(name, rows).cpu().float()
-        for words, variant in files.packed(name, rows).misreadings():
-            weight = variant.weight()
-            if (
-                weight.shape == target.shape
-                and (weight - target).norm() <= _SAME_WEIGHT * target.norm()
-            ):
-                side, why = other, f"Reading the checkpoint with {words} reproduces its weights"
-                break
+    module = next(
+        name for name, value in cost.items() if value >= t.STANDS_OUT * max(cost.values())
+    )
+    side: SideName = "b" if reference.sources.packed("b", f"{module}.weight") else "a"
     what = f"is the first whose weights differ much, by {percent(cost[module])} of a typical output"
-    return [at_module(reference.traces[side], side, module, "quantization", what, why)]
+    why = "Each side computes what its weights say, so the quantised weights are the cause"
+    return at_module(reference.traces[side], side, module, "quantization", what, why)
+
+
+def costly_cache(trace: Trace, side: SideName, cost: Mapping[str, float]) -> Finding:
+    module = next(
+        name for name, value in cost.items() if value >= t.STANDS_OUT * max(cost.values())
+    )
+    what = (
+        f"is the first that the quantised KV cache moves much, by {percent(cost[module])} of a "
+        "typical token"
+    )
+    why = "Each module computes what that cache holds, so the cache's format is the cause"
+    return at_module(trace, side, module, "quantization", what, why)
+
+
+def misread_on_loading(reference: Reference, finding: Finding) -> Finding:
+    """A dense side may hold the quantised side's weights, read in a known wrong way."""
+    name, other = f"{finding.module}.weight", other_side(finding.side)
+    files, dense = reference.sources.packed(finding.side, name), reference.sources.own(other, name)
+    if finding.kind != "quantization" or not (
+        files and dense and reference.sources.is_requantised(name)
+    ):
+        return finding
+    rows = tiles(reference.sources.shapes[name])[0]
+    target = dense.read(name, rows).cpu().float()
+    for words, variant in files.packed(name, rows).misreadings():
+        weight = variant.weight()
+        if (
+            weight.shape == target.shape
+            and (weight - target).norm() <= t.SAME_WEIGHT * target.norm()
+        ):
+            return finding.replace(
+                side=other, why=f"Reading the checkpoint with {words} reproduces its weights"
+            )
+    return finding

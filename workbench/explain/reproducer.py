@@ -112,7 +112,7 @@ def _identity(model: Any, module: nn.Module) -> dict[str, Any]:
 def _allowance(replay: Replay, name: str) -> float:
     """A parent that runs alone is also charged with the rounding of its children."""
     inside = [j for n, j in replay.judgements.items() if f"{n}.".startswith(f"{name}.")]
-    return sum(judgement.allowed for judgement in inside) or t.MARGIN * replay.measure.u
+    return sum(judgement.allowed() for judgement in inside) or t.MARGIN * replay.measure.u
 
 
 def _calls(replay: Replay, lazy: LazyModel, name: str, step: int) -> list[Call]:

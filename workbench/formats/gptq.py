@@ -93,6 +93,8 @@ def stored_settings(folder: Path) -> dict[str, object]:
     for name in reversed(SETTINGS_FILES):
         if (folder / name).is_file():
             settings.update(read_json(folder / name))
+    if scheme_of(settings):
+        settings.setdefault("quant_method", "gptq")
     return settings
 
 

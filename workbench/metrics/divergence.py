@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from workbench.metrics.align import Alignment, row_width
-from workbench.metrics.tolerances import limits
-from workbench.trace.fingerprint import NORM, PROJECTED, PROJECTIONS
+from workbench.metrics.dtypes import limits
+from workbench.metrics.logits import shift
+from workbench.trace.fingerprint import PROJECTED, estimated_error, fingerprint
 from workbench.trace.schema import Record
 
 
@@ -48,12 +49,9 @@ def relative_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor
     return torch.where(gap == 0, 0.0, error).nan_to_num(math.inf, math.inf)
 
 
-def estimated_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
-    """The same from fingerprints. Eight projections give it to about a quarter."""
-    gap = norms(value[:, PROJECTED] - reference[:, PROJECTED]) / math.sqrt(PROJECTIONS)
-    size = reference[:, NORM].double()
-    error = torch.where(gap == 0, 0.0, gap / torch.where(size > 0, size, gap))
-    return error.nan_to_num(math.inf, math.inf)
+def logit_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    value, reference = widen(value), widen(reference)
+    return relative_error(value - shift(value, reference), reference)
 
 
 def _flushed(value: torch.Tensor, other: torch.Tensor, dtype: str) -> int:
@@ -105,9 +103,12 @@ def _without_token_axes(alignment: Alignment, in_b: Iterable[Record], errors: np
 
 
 def diverge(
-    alignment: Alignment, in_a: Iterable[Record], in_b: Iterable[Record]
+    alignment: Alignment, in_a: Iterable[Record], in_b: Iterable[Record], logits: bool = False
 ) -> Divergence | None:
-    """The worst error of each token over a site's tensors; None if none could be matched."""
+    """The worst error of each token over a site's tensors; None if none could be matched.
+
+    Of `logits`, a constant for each token is left out.
+    """
     errors = np.full(len(alignment.tokens), np.nan)
     flushed_a = flushed_b = 0
     groups_a = _grouped(in_a)
@@ -115,7 +116,11 @@ def diverge(
         theirs = groups_a.get(key, [])
         for numbers, rows_a, rows_b in alignment.paired(theirs, ours):
             exact = theirs[0].form == ours[0].form == "values"
-            error = (relative_error if exact else estimated_error)(rows_b, rows_a)
+            if exact:
+                error = (logit_error if logits else relative_error)(rows_b, rows_a)
+            else:
+                level = fingerprint(torch.ones(1, key[2]))[0, PROJECTED] if logits else None
+                error = estimated_error(rows_b, rows_a, level)
             errors[numbers] = np.fmax(errors[numbers], error.numpy())
             if exact:
                 flushed_a += _flushed(rows_a, rows_b, theirs[0].dtype)

@@ -11,6 +11,11 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import Record
 
 SideName = Literal["a", "b"]
+SIDES: tuple[SideName, SideName] = ("a", "b")
+
+
+def other_side(side: SideName) -> SideName:
+    return "a" if side == "b" else "b"
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Finding:
     order: int = 0
     birth: bool = False  # an inf or NaN originates here
     error: float | None = None  # relative, on the module's own input
+    doubted: bool = False  # the sides differ here, and the reference may be the wrong one
 
     def replace(self, **changes: object) -> Finding:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -81,3 +87,12 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
             first = first.replace(kind="weights", why=f"{finding.why}{pattern}")
         merged[first.side, first.module] = first
     return list(merged.values())
+
+
+@dataclass(frozen=True)
+class Check:
+    """One step of the method, and what came of it."""
+
+    name: str
+    ran: bool
+    detail: str

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.metrics.align import Alignment, row_width
+from workbench.metrics import tolerances as t
+from workbench.metrics.align import Alignment, Token, row_width
 from workbench.metrics.divergence import widen
-
-_LOOP_TOKENS = 6
-_LOOP_REPEATS = 3
+from workbench.trace.schema import Record
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,18 @@ class Harm:
     looping_a: bool
     looping_b: bool
     same_text: bool
+    kl_worst: float = 0.0  # the highest of the means for each prompt and phase
+    worst_prompt: int | None = None
+    worst_phase: str | None = None
+    kl_same_routes: float = 0.0  # the same, over the tokens that went to the same experts
 
     @property
     def nonfinite(self) -> bool:
         return self.nonfinite_a + self.nonfinite_b > 0
+
+    @property
+    def past_bound(self) -> bool:
+        return self.nonfinite or self.kl_worst > t.COLLAPSE_KL
 
 
 def kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
@@ -47,9 +54,9 @@ def kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
 
 def is_looping(ids: Sequence[int]) -> bool:
     """Whether the text ends in one short phrase, said over and over."""
-    for period in range(1, len(ids) // _LOOP_REPEATS + 1):
-        tail = ids[-max(_LOOP_TOKENS, period * _LOOP_REPEATS) :]
-        if len(tail) >= _LOOP_TOKENS and tail[period:] == tail[:-period]:
+    for period in range(1, len(ids) // t.LOOP_REPEATS + 1):
+        tail = ids[-max(t.LOOP_TOKENS, period * t.LOOP_REPEATS) :]
+        if len(tail) >= t.LOOP_TOKENS and tail[period:] == tail[:-period]:
             return True
     return False
 
@@ -97,6 +104,31 @@ def _best(a: torch.Tensor, b: torch.Tensor, next_ids: torch.Tensor) -> list[torc
     return [kl_divergence(p.log(), q.log()), a[:, k] == b[:, k], unknown, unknown, *bad]
 
 
+def _worst_part(
+    tokens: list[Token], kl: np.ndarray, counted: np.ndarray
+) -> tuple[float, Token | None]:
+    """So that a long prompt cannot average away a short one, or its own decode steps."""
+    parts: dict[tuple[int, str], list[int]] = {}
+    for row in np.flatnonzero(counted).tolist():
+        parts.setdefault((tokens[row].prompt, tokens[row].phase), []).append(row)
+    means = [(float(kl[rows].mean()), tokens[rows[0]]) for rows in parts.values()]
+    return max(means, key=lambda mean: mean[0]) if means else (0.0, None)
+
+
+def rerouted(alignment: Alignment) -> np.ndarray:
+    """For each token, whether any mixture sent it to other experts in B than in A."""
+    changed = np.zeros(len(alignment.tokens), dtype=bool)
+    places: dict[object, tuple[list[Record], list[Record]]] = {}
+    for side, trace in enumerate((alignment.a, alignment.b)):
+        for record in (record for record in trace.records() if record.is_choice):
+            places.setdefault((record.key[1:], row_width(record)), ([], []))[side].append(record)
+    for in_a, in_b in places.values():
+        if in_a and in_b:
+            for numbers, a, b in alignment.paired(in_a, in_b):
+                changed[numbers] |= (a.long().sort()[0] != b.long().sort()[0]).any(-1).numpy()
+    return changed
+
+
 def measure_harm(alignment: Alignment) -> Harm | None:
     """None if the two sides have no logits in common."""
     a, b = alignment.a, alignment.b
@@ -120,6 +152,8 @@ def measure_harm(alignment: Alignment) -> Harm | None:
     decode = finite & np.array([alignment.tokens[n].phase == "decode" for n in numbers])
     texts = [[s.free_ids for s in trace.manifest.sequences] for trace in (a, b)]
     words = [[s.text for s in trace.manifest.sequences] for trace in (a, b)]
+    tokens = [alignment.tokens[n] for n in numbers]
+    worst, where = _worst_part(tokens, kl, finite)
     return Harm(
         tokens=len(numbers),
         kl=float(kl[finite].mean()) if finite.any() else math.inf,
@@ -133,4 +167,8 @@ def measure_harm(alignment: Alignment) -> Harm | None:
         looping_a=any(map(is_looping, texts[0])),
         looping_b=any(map(is_looping, texts[1])),
         same_text=texts[0] == texts[1] or (words[0] == words[1] and None not in words[0]),
+        kl_worst=worst,
+        worst_prompt=where.prompt if where else None,
+        worst_phase=where.phase if where else None,
+        kl_same_routes=_worst_part(tokens, kl, finite & ~rerouted(alignment)[numbers])[0],
     )

@@ -8,19 +8,35 @@ from workbench.base.text import percent
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import row_width
 from workbench.metrics.divergence import Divergence, diverge
+from workbench.metrics.dtypes import is_fine
 from workbench.metrics.findings import Finding, at_module
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import is_lossy_by_choice
-from workbench.trace.schema import PRIMARY, Module
+from workbench.trace.schema import PRIMARY, ROOT, Module
+
+
+def plain_bounds(u: float) -> tuple[float, float]:
+    """For the median token and the worst: a divergence that needs no explaining."""
+    return t.PLAIN_MEDIAN[is_fine(u)] * u, t.PLAIN_WORST[is_fine(u)] * u
+
+
+def is_plain(divergence: Divergence, u: float) -> bool:
+    median, worst = plain_bounds(u)
+    return divergence.median <= median and divergence.worst <= worst
 
 
 def within_rounding(seen: Observation) -> bool:
     """Whether the runs stay so close that there is no room for a fault."""
-    u, fine = seen.roundoff, t.is_fine(seen.roundoff)
-    return all(
-        d.median <= t.PLAIN_MEDIAN[fine] * u and d.worst <= t.PLAIN_WORST[fine] * u
-        for _, d in seen.matched
-    )
+    return all(is_plain(divergence, seen.roundoff) for _, divergence in seen.matched)
+
+
+def may_be_a_convention(seen: Observation) -> bool:
+    """Whether a large difference has gone again by the logits. Only a replay can tell why."""
+    logits = seen.divergences.get(ROOT)
+    largest = max((divergence.median for _, divergence in seen.matched), default=0.0)
+    if logits is None or not t.GROSS < largest < np.inf:
+        return False
+    return is_plain(logits, seen.roundoff) and largest > t.JUMP * logits.median
 
 
 def _input_divergence(seen: Observation, name: str) -> Divergence | None:
@@ -28,7 +44,7 @@ def _input_divergence(seen: Observation, name: str) -> Divergence | None:
         [r for r in trace.records() if (r.module, r.io, r.slot) == (name, "in", PRIMARY)]
         for trace in (seen.a, seen.b)
     ]
-    return diverge(seen.alignment, *inputs)
+    return diverge(seen.alignment, inputs[0], inputs[1])
 
 
 def _first_jump(
@@ -79,7 +95,7 @@ def _is_smooth(seen: Observation, name: str) -> bool:
 
 def first_suspect(seen: Observation) -> Finding | None:
     """The first place to look: where the error first leaps above all before it."""
-    least = t.PLAIN_MEDIAN[t.is_fine(seen.roundoff)] * seen.roundoff
+    least = plain_bounds(seen.roundoff)[0]
     jump = _first_jump(seen, t.SUSPECT_JUMP, least, "median") or _first_jump(
         seen, 2 * t.SUSPECT_JUMP, least, "worst"
     )

@@ -10,9 +10,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from workbench.base.text import number
+from workbench.metrics.dtypes import limits
 from workbench.metrics.findings import Finding, SideName, at_row
 from workbench.metrics.ranges import Ranges
-from workbench.metrics.tolerances import limits
 from workbench.trace.schema import Record
 
 _ANY_PROMPT = -1

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from workbench.metrics.align import Alignment
 from workbench.metrics.divergence import Divergence, diverge
+from workbench.metrics.dtypes import roundoff
 from workbench.metrics.findings import SideName
 from workbench.metrics.harm import Harm, measure_harm
+from workbench.metrics.logits import logit_sites
 from workbench.metrics.nonfinite import NonFinite, find_nonfinite
-from workbench.metrics.question import Setting, is_lossy_by_choice, settings
+from workbench.metrics.question import Setting, settings
 from workbench.metrics.ranges import Extent, Ranges
-from workbench.metrics.tolerances import COLLAPSE_KL, COLLAPSE_KL_QUANTISED, roundoff
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Module
 
@@ -51,12 +53,12 @@ class Observation:
         return "a" if roundoff(self.a) > roundoff(self.b) else "b"
 
     @property
-    def kl_bound(self) -> float:
-        return COLLAPSE_KL_QUANTISED if is_lossy_by_choice(self.a, self.b) else COLLAPSE_KL
-
-    @property
     def harmful(self) -> bool:
-        return self.harm is not None and (self.harm.nonfinite or self.harm.kl > self.kl_bound)
+        return self.harm is not None and self.harm.past_bound
+
+    @cached_property
+    def divergences(self) -> dict[str, Divergence]:
+        return {module.name: divergence for module, divergence in self.matched}
 
     @property
     def matched(self) -> list[tuple[Module, Divergence]]:
@@ -76,14 +78,14 @@ def _execution_order(a: Trace, b: Trace) -> list[str]:
 
 def observe(a: Trace, b: Trace) -> Observation:
     alignment, ranges_a, ranges_b = Alignment(a, b), Ranges(a), Ranges(b)
-    sites = []
+    sites, logits = [], logit_sites(a) & logit_sites(b)
     known: dict[tuple[tuple[int, ...], ...], Divergence | None] = {}
     for name in _execution_order(a, b):
         in_a, in_b = a.sites.get(name, []), b.sites.get(name, [])
         # A parent that returns its last child's tensor has that child's divergence.
         data = tuple(tuple(record.data for record in records) for records in (in_a, in_b))
         if data not in known:
-            known[data] = diverge(alignment, in_a, in_b)
+            known[data] = diverge(alignment, in_a, in_b, name in logits)
         module = a.modules[name] if in_a else b.modules[name]
         extents = (ranges_a.site(name) if in_a else None, ranges_b.site(name) if in_b else None)
         sites.append(Site(module, known[data], *extents))

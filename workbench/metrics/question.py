@@ -9,8 +9,8 @@ from typing import Any
 
 from workbench.base.text import listing
 from workbench.engines.spec import specs
-from workbench.metrics.findings import Finding
-from workbench.metrics.tolerances import NOT_REPRODUCED
+from workbench.formats.registry import layout_of
+from workbench.metrics.findings import Finding, SideName
 from workbench.trace.reader import Trace
 
 # Bookkeeping in a model's config, and what the settings already cover.
@@ -77,16 +77,30 @@ def differing_causes(table: list[Setting]) -> list[str]:
     return [name for name in names if name not in brought]
 
 
-def quantisation(trace: Trace) -> Any:
+def quantisation(trace: Trace) -> Mapping[str, object] | None:
     return trace.manifest.model.config.get("quantization_config")
 
 
+def cache_dtype(trace: Trace) -> str:
+    return trace.manifest.effective.get("kv_cache_dtype", "auto").lower()
+
+
 def is_lossy_by_choice(a: Trace, b: Trace) -> bool:
-    """Whether the sides differ by a declared quantisation, of weights or of the cache."""
-    caches = {t.manifest.effective.get("kv_cache_dtype", "auto") for t in (a, b)}
-    digests = {t.manifest.model.checkpoint_digest for t in (a, b)}
-    quantised = [bool(quantisation(t)) for t in (a, b)]
-    return len(caches) > 1 or (any(quantised) and (len(digests) > 1 or not all(quantised)))
+    """Whether the sides declare different quantisations, of weights or of the cache."""
+
+    def declared(trace: Trace) -> object:
+        layout = layout_of(quantisation(trace))
+        return [layout.grid(name) for name in a.modules] if layout else quantisation(trace) or None
+
+    return cache_dtype(a) != cache_dtype(b) or declared(a) != declared(b)
+
+
+def lost_text(trace: Trace, side: SideName) -> list[Finding]:
+    for index, sequence in enumerate(trace.manifest.sequences):
+        if sequence.text_lost:
+            what = f"loses part of prompt {index} before it reaches the model"
+            return [Finding(side, None, "inputs", what, sequence.text_lost, None, index)]
+    return []
 
 
 def different_inputs(a: Trace, b: Trace) -> list[Finding]:
@@ -114,18 +128,6 @@ def _how_ids_differ(a: tuple[int, ...], b: tuple[int, ...], position: int) -> st
             return f"{name} starts with token {longer[0]} {how}"
     window = slice(position, position + 4)
     return f"A has {list(a[window])} there and B has {list(b[window])}"
-
-
-def unreproduced(trace: Trace, side: str) -> str | None:
-    """Whether capture changed the behaviour that it was meant to record."""
-    for index, sequence in enumerate(trace.manifest.sequences):
-        if (sequence.surprise or 0) > NOT_REPRODUCED:
-            changed = listing(trace.manifest.detail.overrides) or "only the hooks"
-            return (
-                f"Under its own settings {side.upper()} generated text for prompt {index} that it "
-                f"does not give under capture, so the fault went away there (changed: {changed})."
-            )
-    return None
 
 
 def separating_run(table: list[Setting], causes: list[str]) -> str:

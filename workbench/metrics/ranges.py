@@ -10,7 +10,7 @@ import torch
 
 from workbench.metrics.align import blocks, row_count, row_width
 from workbench.metrics.divergence import widen
-from workbench.metrics.tolerances import limits
+from workbench.metrics.dtypes import limits
 from workbench.trace.fingerprint import BOUNDS
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Record

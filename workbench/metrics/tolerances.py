@@ -1,40 +1,68 @@
 """Every threshold of the analysis, with what justifies it. docs/accuracy.md has the measurements.
 
-`u` is a dtype's unit roundoff: the largest relative error of one rounding.
+`u` is a dtype's unit roundoff: the largest relative error of one rounding. Limits on time and
+memory, such as how many rows an explanation looks at, stay beside the code that they limit.
 """
 
 from __future__ import annotations
-
-from collections import Counter
-from weakref import WeakKeyDictionary
-
-import torch
-
-from workbench.trace.reader import Trace
 
 # A module is at fault when its error is past MARGIN times what a sound one gives, or its floor.
 MARGIN = 4.0
 FLOOR_LEAF = 1.0  # in u: a 16-bit leaf rounds its result, and a norm rounds twice
 FLOOR_PACKED = 2.0  # a quantised kernel also rounds each scale and dequantised weight
-FLOOR_PARENT = 4.0  # a parent's own work, such as an attention core, is a chain of roundings
+FLOOR_PARENT = 1.5  # a parent's own work, such as an attention core, is a short chain of roundings
+FLOOR_CHAIN = 4.0  # a long one: a whole MLP, or a RoPE table that was rounded before its use
 FLOOR_FP32 = 16.0  # in float32, the order of a sum matters more than the rounding of its result
 FLOOR_FP8_CACHE = 2**-7  # relative: a key on the edge between two fp8 values may go either way
 FEW_FEATURES = 16  # a narrower row can cancel to nothing, so it is measured against its neighbours
+GROSS = 0.02  # relative: a fused backend alone does not excuse more than this
+JITTER = 0.5  # in u: the noise that shows how ill-conditioned a site is
+JITTER_REACH = 32.0  # times its allowance: further off than this, no sensitivity excuses a site
+
+# The other measures of a module. Each has a yardstick of its own.
+USUAL_CHANNEL = 0.75  # the quantile of a token's magnitudes that stands for an ordinary channel
+MASSIVE_TOKEN = 3.0  # a token's RMS is this many ordinary channels; normal values give 0.9
+MASSIVE_CHANNEL = 4.0  # in ordinary channels: the most that any one channel then counts for
+CHANNEL_FLOOR = 2.0  # times the module's floor, since small channels take rounding from large ones
+RESIDUAL = 1.0  # a module's output is a residual stream if it adds less than this share of it
+RESIDUAL_ROUNDING = 2.0  # in u of each element: a block rounds its stream once for each branch
+PROPORTIONAL = 2.0  # in u: a head's output is this close to a multiple of the logits
+
 NEAR_TIE = 8.0  # in u of the largest score: routing between experts this close may go either way
 
-# Mean KL per token, in nats. Sound 16-bit runs stay well under the first, and sound 4-bit copies
-# of even a 135M model under the second.
+# A convention leaves the span around it right. The span's error is CANCELS times smaller than each
+# difference inside it, and than what the first would do alone. A lone difference has nothing to
+# undo it but an invariance, as of a norm to scale, and must leave ABSORBED times less.
+CANCELS = 8.0
+ABSORBED = 1000.0
+WORTH_A_LOOK = 0.5  # of the largest difference: the most that A and B may then differ at the span
+
+# The sum. The band is this many times a sound model's divergence, since both sides round.
+BAND = 2.0
+DRIFT_MEDIAN = 3.0  # a side may drift this many times as far from the truth as a sound one does
+DRIFT_WORST = 8.0  # and its worst token, which has a long tail
+CONTEXT = 1e-3  # relative, in float32: batching alone moves a token by a thousandth of this
+
+# Mean KL per token, in nats, for each prompt and phase. Sound 16-bit runs stay well under it.
 COLLAPSE_KL = 0.15
-COLLAPSE_KL_QUANTISED = 2.0
 CURED_SHARE = 0.25  # a cure leaves at most this share of the harm, and no collapse
+LOOP_TOKENS = 6  # a text loops if it ends in this many tokens of one phrase,
+LOOP_REPEATS = 3  # said this many times
 
 # In nats. Rounding flips a near tie; a token this far below the best came from another computation.
 NOT_REPRODUCED = 0.5
 
 UNDERFLOW_LOSS = 0.25  # the median token loses this much below the dtype's smallest numbers
 
+# Rounding to the nearest step errs by step / sqrt(12), and a quantiser that corrects for its errors
+# by up to twice that. Past these, the tensors are no rounding of the original.
+QUANTISED_WEIGHT = 4.0  # times that error, over a weight
+QUANTISED_CHANNEL = 8.0  # and over one output channel
+QUANTISED_SHIFT = 0.5  # in steps: the mean error, which a wrong zero point makes a whole step
+
 SAME_SKETCH = 2e-5  # relative: float32 sums of equal weights in another order
 SKETCH_ROUNDING = 2.0  # in u: a cast moves a weight by 0.4u, and a sketch is good to a factor of 3
+SIBLINGS = 1.01  # times both roundings: a float16 and a bfloat16 copy of one weight
 
 # With no replay, only accumulated divergence is known. In u, for 16 bits and then for float32.
 PLAIN_MEDIAN = (4.0, 64.0)
@@ -43,38 +71,19 @@ JUMP = 64.0  # a leaf that multiplies all the error before it by this much is no
 SMALLEST_JUMP = 1e-3
 SUSPECT_JUMP = 4.0  # enough to be the first place to look
 
-_TF32 = 2**-11
-_COMPUTE_DTYPES: WeakKeyDictionary[Trace, str] = WeakKeyDictionary()
-
-
-def limits(dtype: str) -> torch.finfo:
-    value = getattr(torch, dtype, None)
-    is_float = isinstance(value, torch.dtype) and value.is_floating_point
-    return torch.finfo(value if is_float else torch.float32)  # type: ignore[arg-type]
-
-
-def unit_roundoff(dtype: str) -> float:
-    return float(limits(dtype).eps) / 2
-
-
-def compute_dtype(trace: Trace) -> str:
-    """What most leaves really returned, which under autocast is not what the weights are."""
-    if trace not in _COMPUTE_DTYPES:  # it is asked for once a weight
-        counts = Counter(
-            records[0].ran_in
-            for name, records in trace.sites.items()
-            if records[0].is_float and trace.modules[name].leaf
-        )
-        declared = trace.manifest.effective.get("dtype", "float32")
-        _COMPUTE_DTYPES[trace] = counts.most_common(1)[0][0] if counts else declared
-    return _COMPUTE_DTYPES[trace]
-
-
-def roundoff(trace: Trace) -> float:
-    tf32 = _TF32 if trace.manifest.effective.get("tf32") == "on" else 0.0
-    return max(unit_roundoff(compute_dtype(trace)), unit_roundoff("float32"), tf32)
-
-
-def is_fine(u: float) -> bool:
-    """Whether this is float32's roundoff, as opposed to a 16-bit one."""
-    return u < _TF32
+# Explanations. None of these can change a status.
+LEFT_OVER = 0.35  # of the error, at most, once an explanation is applied
+REPRODUCED = 0.5  # the same, for a rerun in fewer bits, which rounds differently
+REGRESSED = 0.2  # the same, for a fit to a few input channels, which has more freedom
+FEWEST_ROWS = 4  # to fit anything with a free value per channel
+FEW_CHANNELS = 0.125  # of the channels
+OUTSIDE_THE_FEW = 0.1  # of the error's energy, at most
+STANDS_CLEAR = 25.0  # a bad channel's energy, over the mean of the rest
+FEW_SURVIVORS = 0.01  # of the values that were not flushed lie well under the cut
+DISTINCT = 0.99  # of the channels are still there after a permutation, as opposed to a copy
+UNBIASED = 0.3  # the cosine between noise and the true output
+WIDEST_ROUNDING = 64.0  # in u of the narrower dtype: a larger error is not down to that dtype
+LARGEST_ROUNDING = 0.5  # relative: nor is this one, whatever the dtype
+SAME_WEIGHT = 0.01  # relative: a dequantised weight that was then stored in 16 bits
+STANDS_OUT = 0.5  # of the highest cost, or of the harm
+RANK_AT_FAULT = 0.25  # of the worst rank's error

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from workbench.base.text import percent
+from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import Finding, SideName, at_module
-from workbench.metrics.tolerances import SAME_SKETCH, SKETCH_ROUNDING, unit_roundoff
+from workbench.metrics.tolerances import SAME_SKETCH, SKETCH_ROUNDING
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Sketch
 

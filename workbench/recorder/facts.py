@@ -17,6 +17,8 @@ from workbench.checkpoint.locate import (
 )
 from workbench.config.engines import ENGINES
 from workbench.formats.registry import is_quantised
+from workbench.recorder.generation import generation_of
+from workbench.recorder.modules import uncompiled
 from workbench.recorder.tokenizers import Tokenizer, tokenizer_digest
 from workbench.trace.schema import Model, Module, Sketch
 from workbench.trace.sketch import sketch
@@ -48,7 +50,8 @@ def loaded_from(model: nn.Module, name: str | None = None) -> Checkpoint | None:
 def model_facts(model: nn.Module, name: str | None, tokenizer: Tokenizer | None) -> Model:
     config = model_config(model)
     name = name or config.get("_name_or_path")
-    return replace(describe_model(name, loaded_from(model, name), config, tokenizer), live=True)
+    facts = describe_model(name, loaded_from(model, name), config, tokenizer)
+    return replace(facts, live=True, generation=generation_of(model))
 
 
 def vocabulary(model: nn.Module) -> int:
@@ -92,7 +95,7 @@ def sketch_model(model: nn.Module) -> dict[str, Sketch]:
                 whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
                 done[id(tensor)] = sketch(whole, buffer=name in module._buffers)
             if id(tensor) in done:
-                sketches[f"{prefix}.{name}".lstrip(".")] = done[id(tensor)]
+                sketches[uncompiled(f"{prefix}.{name}").lstrip(".")] = done[id(tensor)]
     return sketches
 
 

@@ -14,9 +14,9 @@ from torch import nn
 from workbench.base.heap import HeapTrimmer
 from workbench.recorder.layout import Split, inherited_shard, linear_split, token_axes
 from workbench.recorder.modules import hookable
-from workbench.recorder.sink import Sink
+from workbench.recorder.sink import Kept, Sink
 from workbench.recorder.slots import is_activation, map_arguments, map_tensors
-from workbench.trace.schema import PRIMARY, ROOT, Record, Shard, Step, block_of
+from workbench.trace.schema import PRIMARY, ROOT, Shard, Step, block_of
 from workbench.trace.spool import Spool
 
 
@@ -34,15 +34,11 @@ class _Seen:
     """A tensor that has passed a hook, for when it passes the next."""
 
     tensor: weakref.ref[torch.Tensor]
-    version: int | None
+    form: tuple[object, ...]  # its shape and dtype, which can change in place too
     stream: str | None
     axes: tuple[int, ...]
     shard: Shard | None
-    record: Record | None = None
-
-
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    kept: Kept | None = None
 
 
 class Recorder:
@@ -116,19 +112,20 @@ class Recorder:
             return tensor
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
         seen = self._stored.get(id(tensor))
-        if not (seen and seen.tensor() is tensor and seen.version == _version(tensor) is not None):
+        form = (local.shape, local.dtype)
+        if not (seen and seen.tensor() is tensor and seen.form == form):
             stream, axes = self._tokens(io, slot, local)
             shard = self._shard(io, local, axes) if self._ranks > 1 and stream else None
-            seen = _Seen(weakref.ref(tensor), _version(tensor), stream, axes, shard)
+            seen = _Seen(weakref.ref(tensor), form, stream, axes, shard)
             self._stored[id(tensor)] = seen
         elif self._ranks > 1 and seen.stream:
             self._shard(io, local, seen.axes)  # a row-parallel input closes the open shards
         if io == "in" and slot == PRIMARY and seen.stream and not call.module._modules:
             call.stream = seen.stream  # cross-attention projects the encoder's rows
         if self._sink.wants(call.name, io):
-            seen.record = self._sink.keep(
+            seen.kept = self._sink.keep(
                 local,
-                seen.record,
+                seen.kept,
                 module=call.name,
                 call=call.number,
                 io=io,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 from torch import nn
 
 from workbench.formats.registry import is_quantised
@@ -10,7 +12,20 @@ from workbench.trace.schema import ROOT, Module, block_of
 
 def hookable(model: nn.Module) -> dict[str, nn.Module]:
     """Every module but the insides of a mixture's experts, whose rows depend on the routing."""
-    return {n: m for n, m in model.named_modules() if "experts" not in n.split(".")[:-1]}
+    named = ((uncompiled(name), module) for name, module in model.named_modules())
+    return {n: m for n, m in named if "experts" not in n.split(".")[:-1]}
+
+
+def uncompiled(name: str) -> str:
+    """A name without the wrappers that torch.compile puts around single modules."""
+    return name.replace("._orig_mod", "")
+
+
+def is_library_code(module: nn.Module) -> bool:
+    """Whether this module's class computes as torch or transformers wrote it."""
+    forward = inspect.unwrap(type(module).forward)
+    homes = (type(module).__module__, getattr(forward, "__module__", None) or "")
+    return all(home.startswith(("torch.nn.", "transformers.")) for home in homes)
 
 
 def kernel_of(module: nn.Module) -> str | None:

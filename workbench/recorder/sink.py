@@ -12,12 +12,19 @@ import torch
 from workbench.base.errors import UsageError, suggest
 from workbench.base.text import dtype_name
 from workbench.config.selection import Selection
+from workbench.trace.chunks import checksum, on_host
 from workbench.trace.fingerprint import fingerprint, top_logits
 from workbench.trace.rows import row_blocks, token_rows
 from workbench.trace.schema import PRIMARY, ROOT, TOP, Module, Record, Rows, Step, block_of
 from workbench.trace.spool import Spool
 
 _REDUCED_AT_ONCE = 2**22  # elements
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    record: Record
+    checksum: int | None  # of a host tensor. The spool compares those of other devices.
 
 
 class Sink:
@@ -69,8 +76,12 @@ class Sink:
         columns = [n % rows.shape[1] for n, (at, pad) in cells if low <= at <= high and not pad]
         return (min(columns), max(columns) + 1) if columns else (0, 0)
 
-    def keep(self, tensor: torch.Tensor, same_as: Record | None, **facts: Any) -> Record | None:
-        """Record a tensor, or an alias of an earlier record. `facts` are the record's fields."""
+    def keep(self, tensor: torch.Tensor, earlier: Kept | None, **facts: Any) -> Kept | None:
+        """Record a tensor. `facts` are the record's fields.
+
+        `earlier` is of the same tensor at another hook, and the record is its alias only if the
+        values are still the same. A kernel can write in place without autograd's knowledge.
+        """
         stream, axes = facts["stream"], facts["axes"]
         grid, window = self._windows[stream] if stream else ((), None)
         if window == (0, 0) or (stream is None and self._level == "fingerprint"):
@@ -82,30 +93,35 @@ class Sink:
                 facts["shard"] = shard and dataclasses.replace(shard, axis=shard.axis + 1)
             tensor = tensor.narrow(facts["axes"][1], window[0], window[1] - window[0])
         facts.update(window=window, rank=self.spool.rank)
-        if self._level != "fingerprint" or not tensor.is_floating_point():
-            return self._add(tensor, same_as, facts)
+        content = checksum(tensor) if on_host(tensor) else None
+        like = earlier.record if earlier else None
+        same = earlier is not None and content is not None and earlier.checksum == content
+        if self._level == "fingerprint" and tensor.is_floating_point():
+            tensor = self._reduced(tensor, facts, same)
+        return Kept(self._add(tensor, like, same, facts), content)
+
+    def _reduced(self, tensor: torch.Tensor, facts: dict[str, Any], same: bool) -> torch.Tensor:
         axes = facts["axes"]
         features = math.prod([size for axis, size in enumerate(tensor.shape) if axis not in axes])
         facts.update(axes=(0,), features=features, source_dtype=dtype_name(tensor.dtype))
         facts["form"] = "fingerprint"
-        is_logits = (facts["module"], facts["io"], facts["slot"]) == (ROOT, "out", PRIMARY)
-        if same_as is not None and not is_logits:
-            return self._add(tensor, same_as, facts)
-        rows = token_rows(tensor, axes)
-        if is_logits:
-            self._add(top_logits(rows), None, {**facts, "slot": TOP, "form": "top_logits"})
-        if same_as is None:
-            blocks = row_blocks(rows, _REDUCED_AT_ONCE)
-            parts = [fingerprint(block, facts["shard"]) for block in blocks]
-            rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return self._add(rows, same_as, facts)
+        if (facts["module"], facts["io"], facts["slot"]) == (ROOT, "out", PRIMARY):
+            best = top_logits(token_rows(tensor, axes))
+            self._add(best, None, False, {**facts, "slot": TOP, "form": "top_logits"})
+        if same:
+            return tensor
+        blocks = row_blocks(token_rows(tensor, axes), _REDUCED_AT_ONCE)
+        parts = [fingerprint(block, facts["shard"]) for block in blocks]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _add(self, tensor: torch.Tensor, same_as: Record | None, facts: dict[str, Any]) -> Record:
-        if same_as is None:
-            dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
-            data, chunks = self.spool.store(tensor, fresh="form" in facts)
+    def _add(
+        self, tensor: torch.Tensor, like: Record | None, same: bool, facts: dict[str, Any]
+    ) -> Record:
+        if like is not None and same:
+            dtype, shape, data, chunks = like.dtype, like.shape, like.data, like.chunks
         else:
-            dtype, shape, data, chunks = same_as.dtype, same_as.shape, same_as.data, same_as.chunks
+            dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+            data, chunks = self.spool.store(tensor, "form" in facts, like.data if like else None)
         record = Record(
             dtype=dtype, shape=shape, data=data, chunks=chunks, order=self._order, **facts
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from workbench.base.errors import UsageError
+from workbench.checkpoint.skeleton import stored_generation_config
 from workbench.config.settings import Config
 from workbench.engines.tokens import load_tokenizer
 from workbench.metrics.question import quantisation
@@ -39,6 +40,10 @@ def float32_side(side: Side, trace: Trace, device: torch.device) -> Side:
     lazy.model.name_or_path = config.model  # type: ignore[assignment]
     if quantisation(trace):  # it computes what the same quantised weights say
         lazy.model.config.quantization_config = quantisation(trace)  # type: ignore[union-attr]
+    # With no checkpoint there are no generation settings to hold the side's against.
+    vars(lazy.model)["generation_config"] = folder and stored_generation_config(
+        folder, lazy.model.config
+    )
     tokenizer = side.tokenizer
     if tokenizer is None or isinstance(tokenizer, str):
         tokenizer = load_tokenizer(tokenizer or (str(folder) if folder else None))

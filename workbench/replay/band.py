@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,10 +11,11 @@ import torch
 
 from workbench.checkpoint.lazy import LazyModel, plain_arithmetic
 from workbench.engines.generation import Batch, Generator
-from workbench.metrics.divergence import relative_error
+from workbench.metrics.divergence import logit_error, relative_error
 from workbench.recorder.modules import hookable
 from workbench.recorder.slots import map_tensors
 from workbench.replay.replay import Replay
+from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT
 
 BAND_TOKENS = 64
@@ -40,10 +43,21 @@ def _outputs(lazy: LazyModel, names: list[str], ids: tuple[int, ...]) -> dict[st
     return outputs
 
 
-def healthy_band(replay: Replay) -> dict[str, float]:
-    """The worst token's error at each block and at the logits, on the start of the first prompt."""
-    trace = replay.trace
-    blocks = [n for n, m in trace.modules.items() if n in (ROOT, f"{m.stack}.{m.layer}")]
+@dataclass(frozen=True)
+class Spread:
+    """Relative errors, over tokens."""
+
+    median: float
+    worst: float
+
+
+def blocks_of(trace: Trace) -> list[str]:
+    return [n for n, m in trace.modules.items() if n in (ROOT, f"{m.stack}.{m.layer}")]
+
+
+def healthy_band(replay: Replay) -> dict[str, Spread]:
+    """The error at each block and at the logits, on the start of the first prompt."""
+    trace, blocks = replay.trace, blocks_of(replay.trace)
     ids = trace.manifest.sequences[0].prompt_ids[:BAND_TOKENS]
     try:
         truth = _outputs(replay.model(replay.precise), blocks, ids)
@@ -51,5 +65,6 @@ def healthy_band(replay: Replay) -> dict[str, float]:
         sound = _outputs(lazy, blocks, ids)
     except Exception:  # the checkpoint has gone, or this dtype does not run: draw no band
         return {}
-    errors = {name: relative_error(sound[name], truth[name]).max() for name in sound}
-    return {name: float(error) for name, error in errors.items() if error.isfinite()}
+    errors = {n: (logit_error if n == ROOT else relative_error)(sound[n], truth[n]) for n in sound}
+    spreads = {name: Spread(float(e.median()), float(e.max())) for name, e in errors.items()}
+    return {name: spread for name, spread in spreads.items() if math.isfinite(spread.worst)}

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, blocks
 from workbench.metrics.divergence import norms, widen
+from workbench.metrics.dtypes import compute_dtype, limits, roundoff
+from workbench.metrics.logits import logit_sites, shift
 from workbench.metrics.nonfinite import NonFinite
+from workbench.replay.errors import (
+    added_errors,
+    channel_errors,
+    finite_only,
+    kl_errors,
+    token_errors,
+)
 from workbench.replay.pinning import Pair
+from workbench.replay.routing import Selection, proved_ties
 from workbench.trace.reader import Trace
-from workbench.trace.schema import Record
+from workbench.trace.schema import PRIMARY, Record
 from workbench.trace.shards import cut
 
-_UNEXPLAINED_ROUTING = 0.25  # of the tokens, where the scores don't show which ties were near
+Measure = Literal["token", "channel", "added", "kl", "integer"]
 
 
 @dataclass(frozen=True)
@@ -24,39 +35,21 @@ class Measured:
     """Per token row. Padding, and rows that descend from an inf or NaN, count as zero."""
 
     record: Record
+    measure: Measure
     errors: torch.Tensor  # relative, forgiving what lies below the dtype's smallest normal number
-    raw: torch.Tensor  # relative, forgiving nothing; only of the rows that count
-
-
-def row_errors(
-    actual: torch.Tensor, expected: torch.Tensor, tiny: float, least: float = 0.0
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`|actual - expected| / (|expected| + tiny * sqrt(n))` per row, and the same with no `tiny`.
-
-    `|expected|` counts as at least `least`. Elements that are not finite are left to the search
-    for their origin.
-    """
-    gaps, sizes = [], []
-    for start, stop in blocks(*actual.shape):
-        ours, theirs = widen(actual[start:stop]), widen(expected[start:stop])
-        gap = norms(ours - theirs)
-        if not bool(gap.isfinite().all()):
-            finite = ours.isfinite() & theirs.isfinite()
-            ours, theirs = ours.where(finite, 0), theirs.where(finite, 0)
-            gap = norms(ours.double() - theirs.double())
-        gaps.append(gap)
-        sizes.append(norms(theirs))
-    gap, size, width = torch.cat(gaps), torch.cat(sizes).clamp(min=least), actual.shape[1]
-    return gap / (size + tiny * math.sqrt(width)), gap / size.clamp(min=1e-300)
+    raw: torch.Tensor | None = None  # relative, forgiving nothing; only of the rows that count
+    unknown: str | None = None  # why some rows could not be measured
 
 
 class Measurer:
     def __init__(
         self, trace: Trace, nonfinite: NonFinite, own_shard_only: bool = False, least_u: float = 0.0
     ) -> None:
-        self.trace, self._births, self._own_shard_only = trace, nonfinite, own_shard_only
-        self.u = max(t.roundoff(trace), least_u)
-        self.tiny = float(t.limits(t.compute_dtype(trace)).tiny)
+        self.trace, self._nonfinite, self._own_shard_only = trace, nonfinite, own_shard_only
+        self.u = max(roundoff(trace), least_u)
+        self.tiny = float(limits(compute_dtype(trace)).tiny)
+        self.logits = logit_sites(trace)
+        self.shifted: dict[str, None] = {}  # the sites whose logits differ by a constant
         self._scores: list[Pair] = []
         self._scales: dict[tuple[str, str, str], float] = {}
 
@@ -65,8 +58,8 @@ class Measurer:
         rows = self.trace.rows(record)
         if rows is None:
             prompts = range(len(self.trace.manifest.sequences))
-            return torch.tensor([not any(self._births.excuses(record, p) for p in prompts)])
-        excused = {p for p in set(rows.prompt) if self._births.excuses(record, p)}
+            return torch.tensor([not any(self._nonfinite.excuses(record, p) for p in prompts)])
+        excused = {p for p in set(rows.prompt) if self._nonfinite.excuses(record, p)}
         if not excused and not any(rows.padding):
             return torch.ones(len(rows.padding), dtype=torch.bool)
         return torch.tensor(
@@ -77,12 +70,23 @@ class Measurer:
         own = self._own_shard_only and record.shard is not None
         return as_rows(cut(tensor, record.shard) if own and record.shard else tensor, record)
 
-    def __call__(self, pairs: list[Pair]) -> list[Measured]:
-        """Measure the tensors that entered, or left, one call."""
+    def is_logits(self, record: Record) -> bool:
+        return record.module in self.logits and (record.io, record.slot) == ("out", PRIMARY)
+
+    def integers(self, pairs: list[Pair], known: list[Selection]) -> list[Measured]:
+        """Of the tensors that entered, or left, one call. Call it for each, in order."""
         floats = [pair for pair in pairs if pair.record.is_float]
+        found = [
+            self._integers(p, floats + self._scores, known) for p in pairs if not p.record.is_float
+        ]
+        if pairs[0].record.io == "out":
+            self._scores = floats
+        return found
+
+    def floats(self, pairs: list[Pair]) -> list[Measured]:
         choices = [pair for pair in pairs if not pair.record.is_float]
-        measured = [self._choices(pair, floats + self._scores) for pair in choices]
-        for pair in floats:
+        measured = []
+        for pair in (pair for pair in pairs if pair.record.is_float):
             actual, expected = (self.rows(pair.record, x) for x in (pair.recorded, pair.computed))
             counted = self.counted(pair.record)
             routing = next((c for c in choices if c.recorded.shape == pair.recorded.shape), None)
@@ -93,12 +97,51 @@ class Measurer:
                 )
                 actual, expected = actual.gather(1, ours[1]), expected.gather(1, theirs[1])
                 counted = counted & (ours[0] == theirs[0]).all(-1)
-            least = self._least(pair.record, expected, counted)
-            errors, raw = row_errors(actual, expected, self.tiny, least)
-            measured.append(Measured(pair.record, errors * counted, raw[counted]))
-        if pairs[0].record.io == "out":
-            self._scores = floats
+            measured += self._measures(pair, actual, expected, counted)
         return measured
+
+    def _measures(
+        self, pair: Pair, actual: torch.Tensor, expected: torch.Tensor, counted: torch.Tensor
+    ) -> list[Measured]:
+        record, least = pair.record, self._least(pair.record, expected, counted)
+        given = None if pair.given is None else self.rows(record, pair.given)
+        parts: dict[Measure, list[torch.Tensor]] = {}
+        raws, unknown = [], None
+        for start, stop in blocks(*actual.shape):
+            rows = slice(start, stop)
+            recorded, sound = widen(actual[rows]), widen(expected[rows])
+            ours, theirs = finite_only(recorded, sound)
+            if ours is not recorded and bool(
+                (recorded.isfinite() & ~sound.isfinite())[counted[rows]].any()
+            ):
+                unknown = "the reference gives inf or NaN there"
+            found: dict[Measure, torch.Tensor] = {}
+            size: torch.Tensor | float = least
+            if self.is_logits(record):
+                level = shift(ours, theirs)
+                ours, size = ours - level, level[:, 0].double().abs() * math.sqrt(ours.shape[1])
+                if bool((size > t.GROSS * norms(theirs))[counted[rows]].any()):
+                    self.shifted[record.module] = None
+                chances = sound.nan_to_num(neginf=-math.inf).softmax(-1)
+                found["kl"] = kl_errors(ours, theirs, chances) * (norms(theirs) / size).clamp(
+                    max=1
+                ).nan_to_num(1.0)
+            found["token"], raw = token_errors(ours, theirs, self.tiny, size)
+            if ours.shape[1] >= t.FEW_FEATURES and not self.is_logits(record):
+                found["channel"] = channel_errors(ours, theirs, self.tiny)
+                if given is not None:
+                    found["added"] = added_errors(
+                        ours, theirs, widen(given[rows]), self.u, self.tiny
+                    )
+            raws.append(raw)
+            for measure, errors in found.items():
+                parts.setdefault(measure, []).append(errors)
+        joined = {
+            m: torch.cat(e).nan_to_num(math.inf, math.inf).where(counted, 0)
+            for m, e in parts.items()
+        }
+        plain = Measured(record, "token", joined.pop("token"), torch.cat(raws)[counted], unknown)
+        return [plain, *(Measured(record, m, e) for m, e in joined.items() if bool(e.any()))]
 
     def _least(self, record: Record, expected: torch.Tensor, counted: torch.Tensor) -> float:
         """A narrow row can cancel to nothing. Its scale is then that of the site's other rows."""
@@ -108,36 +151,34 @@ class Measurer:
         size = float(norms(rows).square().mean().sqrt())
         return self._scales.setdefault((record.module, record.io, record.slot), size)
 
-    def _choices(self, pair: Pair, scores: list[Pair]) -> Measured:
-        """Integers must be equal, except that experts are a set and near ties go either way."""
+    def _integers(self, pair: Pair, floats: list[Pair], known: list[Selection]) -> Measured:
+        """Integers must be equal, except that experts are a set, and a tie goes either way."""
         ours, theirs = (self.rows(pair.record, x).long() for x in (pair.recorded, pair.computed))
-        counted = self.counted(pair.record)
+        counted, unknown = self.counted(pair.record), None
+        if pair.record.is_choice:
+            ours, theirs = ours.sort()[0], theirs.sort()[0]
         wrong = (ours != theirs).any(-1) & counted
-        router = self._router_scores(pair, scores, theirs) if bool(wrong.any()) else None
-        if router is not None:
-            width = router.shape[1]
-            picked, best = (
-                router.gather(1, ids.clamp(0, width - 1)).sort(-1)[0] for ids in (ours, theirs)
-            )
-            close = t.NEAR_TIE * max(self.u, t.FLOOR_FP32 * 2**-24) * router.abs().amax(-1)
-            wrong &= (picked - best).abs().amax(-1) > close
-            top = router.topk(theirs.shape[1])[0].sort(-1)[0]
-            by_scores_alone = bool(((top - best).abs().amax(-1) <= close).all())
-            few = int(wrong.sum()) <= max(1, _UNEXPLAINED_ROUTING * int(counted.sum()))
-            if few and not by_scores_alone:
-                wrong[:] = False
-        return Measured(pair.record, wrong.double(), wrong.double()[counted])
+        if pair.record.is_choice and bool(wrong.any()):
+            tied = self._ties(ours, theirs, floats, known)
+            if tied is None:
+                unknown = "it chooses other experts, and its selection scores could not be seen"
+            wrong = torch.zeros_like(wrong) if tied is None else wrong & ~tied
+        return Measured(pair.record, "integer", wrong.double(), wrong.double()[counted], unknown)
 
-    def _router_scores(
-        self, pair: Pair, candidates: list[Pair], choices: torch.Tensor
+    def _ties(
+        self, ours: torch.Tensor, theirs: torch.Tensor, floats: list[Pair], known: list[Selection]
     ) -> torch.Tensor | None:
-        """A float tensor of this call, or of the one before, that the choices index into."""
-        if pair.recorded.ndim <= len(pair.record.axes):  # ids and positions: one number a token
-            return None
-        for candidate in candidates:
-            rows = as_rows(candidate.computed, candidate.record)
-            if len(rows) == len(choices) and rows.shape[1] > max(
-                choices.shape[1], int(choices.max())
-            ):
-                return widen(rows)
-        return None
+        """The router's logits, of this call or of the one before, show how far it really rounded.
+        They also stand in for the scores of a router that chooses without `topk`.
+        """
+        slack, k = torch.zeros(len(ours)), theirs.shape[1]
+        for pair in floats:
+            recorded, logits = (
+                widen(as_rows(x, pair.record)) for x in (pair.recorded, pair.computed)
+            )
+            if len(logits) == len(ours) and logits.shape[1] > max(k, int(theirs.max())):
+                if not known or logits.shape == known[-1].scores.shape:
+                    slack = (recorded - logits).nan_to_num(0.0, 0.0, 0.0).abs().amax(-1)
+                known = [Selection(logits, logits.argsort(descending=True)[:, :k]), *known]
+                break
+        return proved_ties(ours, theirs, known, self.u, slack)

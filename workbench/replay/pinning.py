@@ -7,7 +7,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,13 +24,15 @@ from workbench.checkpoint.lazy import (
     weight_shape,
 )
 from workbench.engines.stepping import KV_DTYPES, Stepper, kv_storage_dtype
+from workbench.metrics.question import cache_dtype
 from workbench.recorder.layout import token_axes
-from workbench.recorder.modules import hookable
+from workbench.recorder.modules import hookable, is_library_code
 from workbench.recorder.operations import OperationWatcher
-from workbench.recorder.slots import is_activation, map_arguments, map_tensors
+from workbench.recorder.slots import Visit, is_activation, map_arguments, map_tensors
+from workbench.replay.routing import Selections
 from workbench.runner.progress import progress_bar
-from workbench.trace.reader import Trace
-from workbench.trace.schema import PRIMARY, ROOT, Record
+from workbench.trace.reader import Key, Trace
+from workbench.trace.schema import PRIMARY, ROOT, Operation, Record
 
 _STEPS_AHEAD = 16
 
@@ -42,11 +44,20 @@ class Pair:
     record: Record
     recorded: torch.Tensor
     computed: torch.Tensor
+    given: torch.Tensor | None = None  # the input of the module that made it, if of this shape
 
 
 def declared_kv_dtype(trace: Trace) -> torch.dtype | None:
-    name = trace.manifest.effective.get("kv_cache_dtype", "").lower()
+    name = cache_dtype(trace)
     return kv_storage_dtype(name) if name in KV_DTYPES else None
+
+
+@dataclass(frozen=True)
+class _Call:
+    number: int
+    free: bool  # it runs inside a span
+    in_span: bool  # it does, or it is one
+    given: torch.Tensor | None = None
 
 
 @dataclass
@@ -60,27 +71,49 @@ class PinnedRun:
     seed: int = 0
     watch: Collection[str] = ()
     title: str = "replay"
+    # Inside these spans the model's own values flow on, except those of the records that `held`
+    # picks.
+    spans: Collection[str] = ()
+    held: Callable[[Record], bool] = lambda record: False
+    selections: Selections | None = None
+    exact_cache: bool = False  # whatever cache dtype the trace declares
 
-    def run(self) -> OperationWatcher:
+    def run(self) -> PinnedRun:
         self._calls: Counter[str] = Counter()
-        self._open: list[int] = []
+        self._open: list[_Call] = []
+        self.pinned: set[Key] = set()
+        self.called: set[str] = set()
+        modules = hookable(self.lazy.model)
+        self._known = set(modules)
+        # Other code may write in place without autograd's knowledge.
+        self._versions_hold = all(map(is_library_code, modules.values()))
         self._ahead: dict[tuple[str, int], torch.Tensor] = {}
         self._trim = HeapTrimmer()
         self._noise = torch.Generator().manual_seed(self.seed)
         self._watcher = OperationWatcher(self.lazy.model, self.watch)
-        stepper = Stepper(self.lazy.model, self.lazy.device, declared_kv_dtype(self.trace))
+        stepper = Stepper(
+            self.lazy.model,
+            self.lazy.device,
+            None if self.exact_cache else declared_kv_dtype(self.trace),
+        )
         steps = self.trace.manifest.steps
         with ExitStack() as undo, progress_bar(self.title) as self._progress:
             undo.enter_context(plain_arithmetic(self.lazy.device))
-            for name, module in hookable(self.lazy.model).items():
+            for name, module in modules.items():
                 self._hook(name, module, undo)
             if self.watch:
                 undo.enter_context(self._watcher)
+            if self.selections is not None:
+                undo.enter_context(self.selections)
             for step in steps:
                 self._step = self._watcher.step = step.index
                 self._calls.clear()
                 stepper(step)
-        return self._watcher
+        return self
+
+    @property
+    def operations(self) -> list[Operation]:
+        return self._watcher.operations
 
     def _hook(self, name: str, module: nn.Module, undo: ExitStack) -> None:
         enter = module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
@@ -96,16 +129,21 @@ class PinnedRun:
 
     def _weighted_leaf(self, name: str, module: nn.Module, forward: Any, x: Any) -> Any:
         """Most of the cost is in reading weights and multiplying by them, so avoid both."""
-        record = self._find(self._step, name, self._open[-1], "out", PRIMARY)
+        call = self._open[-1]
+        if call.free:
+            return forward(x)
+        record = self._find(self._step, name, call.number, "out", PRIMARY)
+        leading = x.shape[:-1] if is_linear(module) else x.shape
+        outputs = weight_shape(module)[0 if isinstance(module, nn.Linear) else 1]
         if record is not None and not self._is_judged(name):
-            value = self._pinned(record, self.trace.whole(record), self._natural_dtype(module))
-            leading = x.shape[:-1] if is_linear(module) else x.shape
-            return value.view(*leading, -1) if value.shape[:-1] != leading else value
-        left_out = self.trace.manifest.detail.filters and name in self.trace.modules
-        if record is None and is_linear(module) and left_out:  # its block's output is pinned
-            outputs = weight_shape(module)[0 if isinstance(module, nn.Linear) else 1]
-            return x.new_zeros((*x.shape[:-1], outputs))
-        if not is_linear(module) or self._open[-1] or self.jitter or self.watch:
+            recorded = self.trace.whole(record)
+            if recorded.numel() == leading.numel() * outputs:
+                value = self._pinned(record, recorded, self._natural_dtype(module))
+                return value.view(*leading, -1) if value.shape[:-1] != leading else value
+        left_out = name in self.trace.modules and not self.trace.modules[name].replayable
+        if record is None and is_linear(module) and left_out and self.trace.manifest.detail.filters:
+            return x.new_zeros((*leading, outputs))  # its block's output is pinned
+        if not is_linear(module) or call.number or self.jitter or self.watch:
             return forward(x)
         if (name, self._step) not in self._ahead:
             self._compute_ahead(name, forward, x)
@@ -137,39 +175,58 @@ class PinnedRun:
         return known and (self.judged is None or name in self.judged)
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._open.append(self._calls[name])
+        free = bool(self._open) and self._open[-1].in_span
+        call = _Call(self._calls[name], free, free or name in self.spans)
         self._calls[name] += 1
-        if name == ROOT:
-            return None
-        if name.rpartition(".")[2].isdigit():
-            self._progress("replaying", self._step, len(self.trace.manifest.steps))
-            self._trim()
-        return self._pin(name, "in", partial(map_arguments, args, kwargs))
+        self.called.add(name)
+        if name != ROOT:
+            if name.rpartition(".")[2].isdigit():
+                self._progress("replaying", self._step, len(self.trace.manifest.steps))
+                self._trim()
+            args, kwargs = self._pin(name, call, "in", partial(map_arguments, args, kwargs))
+        given = next((x for x in (*args, *kwargs.values()) if torch.is_tensor(x)), None)
+        self._open.append(replace(call, given=given) if module._modules else call)
+        return args, kwargs
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
-        pinned = self._pin(name, "out", partial(map_tensors, output))
+        pinned = self._pin(name, self._open[-1], "out", partial(map_tensors, output))
         self._open.pop()
         return pinned
 
-    def _pin(self, name: str, io: str, walk: Callable[[Any], Any]) -> Any:
-        pairs = []
+    def _pin(self, name: str, call: _Call, io: str, walk: Callable[[Visit], Any]) -> Any:
+        pairs, given = [], self._open[-1].given  # the owner is the innermost open call
 
         def swap(slot: str, tensor: torch.Tensor) -> torch.Tensor:
-            record = self._find(self._step, name, self._open[-1], io, slot)
-            if record is None or not is_activation(slot, tensor):
+            record = self._find(self._step, name, call.number, io, slot)
+            # A value that nothing here can be held to account for is not taken on trust.
+            if record is None or not is_activation(slot, tensor) or record.owner not in self._known:
                 return tensor
-            if hasattr(tensor, "pinned_as") and tensor.pinned_as == (record.data, tensor._version):
+            pins, judged = not call.free or self.held(record), self._is_judged(record.owner)
+            if not (pins or judged):
+                return tensor
+            if self._versions_hold and getattr(tensor, "pinned_as", None) == (
+                record.data,
+                tensor._version,
+            ):
+                self.pinned.add(record.key)
                 return tensor  # both runs only passed it on
             recorded = self.trace.whole(record)
             if recorded.numel() != tensor.numel() or record.is_float != tensor.is_floating_point():
-                return tensor
+                return tensor  # our own value flows on, and the span around it is judged
             # Another engine may keep tokens ahead of heads where this model has it the other way.
             rows = self.trace.rows(record)
             turned = rows and recorded.ndim == 4 and record.axes == (0, 1)
             turned = rows and turned and token_axes(tensor, rows.shape) == (0, 2)
             view = tensor.transpose(1, 2) if turned else tensor
-            if self._is_judged(record.owner):
-                pairs.append(Pair(record, recorded, view.cpu().reshape(recorded.shape)))
+            if judged:
+                alike = (
+                    given is not None and given.shape == view.shape and given.is_floating_point()
+                )
+                start = given.cpu().reshape(recorded.shape) if given is not None and alike else None
+                pairs.append(Pair(record, recorded, view.cpu().reshape(recorded.shape), start))
+            if not pins:
+                return tensor
+            self.pinned.add(record.key)
             recorded = recorded.reshape(view.shape).transpose(1, 2) if turned else recorded
             # A float32 table can widen a 16-bit model's values, where the side had cast it too.
             dtype = recorded.dtype if recorded.dtype == self.lazy.dtype else tensor.dtype
@@ -177,9 +234,10 @@ class PinnedRun:
 
         self._watcher.paused = True
         try:
-            result = walk(swap)
-            if pairs:
-                self.visit(pairs)
+            with torch._C.DisableTorchFunction():  # our own arithmetic is no part of the routing
+                result = walk(swap)
+                if pairs:
+                    self.visit(pairs)
         finally:
             self._watcher.paused = False
         return result

@@ -21,16 +21,26 @@ from workbench.checkpoint.weights import (
     stored_tensors,
 )
 from workbench.formats.registry import layout_of
-from workbench.metrics.findings import SideName
+from workbench.metrics.dtypes import compute_dtype, roundoff
+from workbench.metrics.findings import SideName, other_side
 from workbench.metrics.question import quantisation
-from workbench.metrics.tolerances import compute_dtype, roundoff
+from workbench.replay.own_modules import graft, own_modules
 from workbench.replay.sources import Chosen, Sources
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
+from workbench.trace.schema import ROOT
 
 
 class NoReferenceError(Exception):
     """There is nothing to replay on. The message says why."""
+
+    def __init__(
+        self,
+        why: str,
+        next_step: str = "Run this where the checkpoint is, and name it with model=.",
+    ) -> None:
+        super().__init__(why)
+        self.next_step = next_step
 
 
 def checkpoint_of(side: Side, trace: Trace) -> Path | None:
@@ -46,6 +56,8 @@ class Reference:
     ) -> None:
         self.sides, self.traces, self.device = sides, traces, device
         self.folders = {name: checkpoint_of(side, traces[name]) for name, side in sides.items()}
+        self.lender: SideName | None = None  # the live side whose own code the reference runs
+        self.own_code: list[str] = []  # and the modules for which it does
         self._pristine = cache(self._builder())
         self.skeleton = skeleton = self._pristine("eager")
         self._kept_wide = [
@@ -72,26 +84,51 @@ class Reference:
         for name, side in self.sides.items():
             module, folder = None if side.is_reference else side.module, self.folders[name]
             if module is not None and not isinstance(module, PreTrainedModel):
+                self.lender, self.own_code = name, [ROOT]
                 return lambda attention: empty_copy(module)
-            if module is None and folder is None:
-                continue
-            config = load_config(folder) if module is None else module.config
-            config = _as_recorded(config, self.traces[first])
-            model_class = None if module is None else type(module)
-            return lambda attention: empty_model(config, attention, model_class)
+            config = module.config if module is not None else folder and load_config(folder)
+            if config is not None:
+                config = _as_recorded(config, self.traces[first])
+                model_class = None if module is None else type(module)
+                return self._with_own_modules(partial(empty_model, config, model_class=model_class))
         names = {str(trace.manifest.model.name) for trace in self.traces.values()} - {"None"}
         if not names:
-            raise NoReferenceError("the traces come from a model with no checkpoint")
+            raise NoReferenceError(
+                "the traces come from a model with no checkpoint",
+                "Pass one side as a live module, or save the model and name it with model=.",
+            )
         raise NoReferenceError(
             f"the weights of {' and '.join(sorted(names))} are not on this machine, or have "
             "changed; name the model to replay on them"
+        )
+
+    def _with_own_modules(self, build: Callable[[str], nn.Module]) -> Callable[[str], nn.Module]:
+        """Only in a comparison. In an audit, the stock model is what the side is held against."""
+        lender = next((name for name, side in self.sides.items() if side.module is not None), None)
+        a, b = self.sides.values()
+        if lender is None or a is b or a.is_reference:
+            return build
+        live, other = self.sides[lender].module, other_side(lender)
+        theirs = self.traces[other].modules
+        has_weights = self.sides[other].module is not None or self.folders[other] is not None
+        assert live is not None
+
+        def is_stock_elsewhere(name: str, module: nn.Module) -> bool:
+            is_stock = name not in theirs or theirs[name].type == type(module).__name__
+            return is_stock and (has_weights or not list(module.parameters()))
+
+        stock = build("eager")
+        self.lender, self.own_code = lender, own_modules(stock, live, is_stock_elsewhere)
+        names = self.own_code
+        return lambda attention: graft(
+            stock if attention == "eager" else build(attention), live, names
         )
 
     def lent_roundoff(self, side: SideName) -> float:
         """A saved trace with no checkpoint is judged on the other side's live weights. It can then
         be held to no finer a precision than those have.
         """
-        other: SideName = "a" if side == "b" else "b"
+        other = other_side(side)
         live, files = self.sources.live, self.sources.files
         borrows = side not in live and side not in files and other not in files
         return roundoff(self.traces[other]) if borrows and other in live else 0.0
@@ -132,7 +169,10 @@ class Reference:
             scheme = layout_of(settings)
             if scheme is None or not scheme.readable:
                 layout = scheme.format if scheme else settings.get("quant_method")
-                raise NoReferenceError(f"the workbench cannot dequantise {layout} weights")
+                raise NoReferenceError(
+                    f"the workbench cannot dequantise {layout} weights",
+                    "Compare a dequantised copy of the checkpoint.",
+                )
             if side not in self.sources.files:
                 raise NoReferenceError(f"{side.upper()}'s quantised checkpoint is not at hand")
 

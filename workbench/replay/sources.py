@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import torch
 
 from workbench.checkpoint.lazy import tiles
 from workbench.checkpoint.weights import CheckpointWeights, LiveWeights, Weights
 from workbench.formats.interface import ALL
-from workbench.metrics.findings import SideName
-from workbench.metrics.tolerances import unit_roundoff
+from workbench.metrics.dtypes import unit_roundoff
+from workbench.metrics.findings import SIDES, SideName
+from workbench.metrics.tolerances import SIBLINGS
 
 
 def _same_up_to_storage(
@@ -37,7 +37,7 @@ def _are_siblings(one: torch.Tensor, two: torch.Tensor) -> bool:
     if {one.dtype, two.dtype} != {torch.float16, torch.bfloat16}:
         return False
     rounding = unit_roundoff("float16") + unit_roundoff("bfloat16")
-    return torch.allclose(one.float(), two.float(), rtol=1.01 * rounding, atol=2**-24)
+    return torch.allclose(one.float(), two.float(), rtol=SIBLINGS * rounding, atol=2**-24)
 
 
 class Chosen:
@@ -65,26 +65,25 @@ class Sources:
 
     def own(self, side: SideName, name: str) -> Weights | None:
         """Where this side's own copy of a weight is."""
-        sources: list[Any] = [self.live.get(side), self.files.get(side)]
+        sources: list[Weights | None] = [self.live.get(side), self.files.get(side)]
         return next((s for s in sources if s is not None and s.has(name)), None)
 
     def packed(self, side: SideName, name: str) -> CheckpointWeights | None:
-        """The checkpoint that holds this side's weight in the GPTQ layout, if one does."""
+        """The checkpoint that holds this side's weight in a quantised layout, if one does."""
         files = self.files.get(side)
         return files if files and self.own(side, name) is files and files.is_packed(name) else None
 
     def is_requantised(self, name: str) -> bool:
-        """Whether the sides hold different quantisations of a weight, so that each is its own
-        reference. The same codes with other scales or another `g_idx` are a damaged copy.
+        """Whether the sides round a weight to different grids, so that each is its own reference.
+        Two copies in one format must hold the same weights.
         """
+        a, b = (files and files.grid(name) for files in map(partial(self.packed, name=name), SIDES))
+        return a != b and bool(self.own("a", name) and self.own("b", name))
+
+    def is_damaged_copy(self, name: str) -> bool:
+        """Whether the sides hold a weight in one quantised format, and with other values."""
         a, b = self.packed("a", name), self.packed("b", name)
-        if a and b:
-            first = slice(0, 32)
-            return a is not b and not torch.equal(
-                a.packed(name, first).codes,
-                b.packed(name, first).codes,  # type: ignore[attr-defined]
-            )
-        return bool((a or b) and self.own("a", name) and self.own("b", name))
+        return bool(a and b and not self.is_requantised(name) and not self._same(a, b, name))
 
     def _same(self, x: Weights, y: Weights, name: str) -> bool:
         if (x, y, name) not in self._compared:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+from workbench.trace.schema import ROOT
 
 
 @dataclass(frozen=True)
@@ -18,3 +22,40 @@ class Added:
     def excess(self) -> float:
         """Above 1, the module is at fault."""
         return self.error / self.allowed
+
+
+@dataclass(frozen=True)
+class State:
+    name: Literal["clean", "faulty", "unjudged"]
+    why: str = ""  # of an unjudged site
+    next_step: str = ""  # what would judge it
+
+
+CLEAN, FAULTY = State("clean"), State("faulty")
+
+
+def unjudged(why: str, next_step: str) -> State:
+    return State("unjudged", why, next_step)
+
+
+def enclosing(name: str, among: Container[str]) -> str | None:
+    """The nearest module around this one that is `among` those given."""
+    while name != ROOT:
+        name = name.rpartition(".")[0]
+        if name in among:
+            return name
+    return None
+
+
+def state_of(name: str, judged: Mapping[str, State]) -> State:
+    """A site that was not judged alone has the state of the span that it lies within."""
+    if name in judged:
+        return judged[name]
+    span = enclosing(name, judged)
+    if span is None:
+        return unjudged(
+            "the reference has no output of that shape", "Check that both sides are the same model."
+        )
+    if judged[span] == FAULTY:
+        return unjudged("it lies inside a span that is at fault", "Mend that span, and run again.")
+    return judged[span]

@@ -9,6 +9,7 @@ import torch
 from workbench.base.text import percent
 from workbench.checkpoint.lazy import tiles
 from workbench.metrics import tolerances as t
+from workbench.metrics.dtypes import compute_dtype, unit_roundoff
 from workbench.metrics.findings import Finding, SideName
 from workbench.metrics.weights import distance, holder, may_differ, weight_finding
 from workbench.replay.reference import Reference
@@ -22,7 +23,7 @@ def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: 
         return 0.0
     dtype, gap = getattr(torch, recorded.dtype), math.inf
     # A module that is kept in float32 may have been loaded in the side's own dtype first.
-    for via in dict.fromkeys([dtype, getattr(torch, t.compute_dtype(reference.traces[side]))]):
+    for via in dict.fromkeys([dtype, getattr(torch, compute_dtype(reference.traces[side]))]):
         if gap > t.SAME_SKETCH:
             parts = (weights.read(name, rows).to(via).to(dtype) for rows in tiles(shape))
             gap = min(gap, distance(recorded, sketch_parts(parts, shape)))
@@ -38,6 +39,8 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
         at_fault = holder(trace, name) in faulty
         if not (at_fault or name not in other or may_differ(recorded, other[name])):
             continue
+        if recorded.shape != reference.sources.shapes.get(name) and not at_fault:
+            continue  # padded or laid out otherwise, and judged by what it computes
         gap = gap_to_reference(reference, side, name, recorded)
         # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
         lent = t.SKETCH_ROUNDING * reference.lent_roundoff(side)
@@ -46,8 +49,13 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
             findings += weight_finding(
                 trace, side, name, f"{name} differs from the reference {size}"
             )
+    for name in reference.sources.shapes if side == "b" else ():  # packed weights have no sketch
+        if reference.sources.is_damaged_copy(name):
+            findings += weight_finding(
+                trace, side, name, f"{name} differs from A's copy in the same format"
+            )
     return findings
 
 
 def _rounding(recorded: Sketch) -> float:
-    return max(t.SAME_SKETCH, t.SKETCH_ROUNDING * t.unit_roundoff(recorded.dtype))
+    return max(t.SAME_SKETCH, t.SKETCH_ROUNDING * unit_roundoff(recorded.dtype))

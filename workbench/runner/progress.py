@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 
@@ -47,7 +47,8 @@ def _log(title: str, stage: str, done: int, total: int) -> None:
         if any(earlier != title for earlier, _ in _logged):
             _logged.clear()
         _logged.add((title, stage))
-        print(f"{title}: {stage}", file=sys.stderr, flush=True)
+        with suppress(BrokenPipeError):
+            print(f"{title}: {stage}", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -39,6 +39,7 @@ class Side:
     trace: Trace | None = None
     tokenizer: Tokenizer | str | None = None
     is_reference: bool = False  # our own float32 model, which needs no judging
+    compiled: nn.Module | None = None  # torch.compile's wrapper around `module`
     checkpoint: Checkpoint | None = None  # `read_sides` finds it, and nothing else looks again
 
     @property
@@ -71,7 +72,7 @@ class Side:
     def session(self, title: str, replacements: Replacements = from_checkpoint) -> Session:
         if self.module is not None:
             assert not isinstance(self.tokenizer, str)
-            parts = (self.checkpoint, self.module, self.tokenizer, replacements)
+            parts = (self.checkpoint, self.module, self.tokenizer, replacements, self.compiled)
             return LiveSession(TorchModel(self.config, *parts), title)
         assert self.checkpoint is not None
         return WorkerSession(self.config, self.checkpoint, title, self.tokenizer)
@@ -95,7 +96,8 @@ def _read(side: object) -> Side:
     if isinstance(side, Config):
         return Side(side)
     if isinstance(side, nn.Module):
-        return Side(Config(), module=_unwrapped(side))
+        compiled = side if "_orig_mod" in side._modules else None
+        return Side(Config(), module=_unwrapped(side), compiled=compiled)
     raise UsageError(
         f"A side cannot be a {type(side).__name__}. Pass pairs such as 'dtype=fp16', a Config, "
         "a trace or its path, or a torch module."
@@ -106,7 +108,9 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     """Hooks belong on the model inside torch.compile's or GPTQModel's wrapper."""
     if hasattr(module, "quantize_config") and "model" in module._modules:
         return module.get_submodule("model")
-    return module._modules.get("_orig_mod") or module
+    return (
+        _unwrapped(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
+    )
 
 
 def read_sides(

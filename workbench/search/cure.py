@@ -23,9 +23,11 @@ from workbench.explain.investigation import Investigation
 from workbench.explain.rounding import costliest_first
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import Alignment
+from workbench.metrics.dtypes import is_fine, roundoff
 from workbench.metrics.findings import SideName
 from workbench.metrics.harm import measure_harm
 from workbench.metrics.observation import observe
+from workbench.replay.pair import replay_pair
 from workbench.runner.session import Session
 from workbench.runner.sides import Side
 from workbench.search.trials import CureSearch, Trial
@@ -56,7 +58,7 @@ class Cure:
         if not (self.case.evidence.findings or seen.harmful):
             return "there is no fault to cure"
         if self.kind == "inputs":
-            return "the token ids differ; mend the tokenizer or the template"
+            return "the inputs are at fault; mend the tokenizer or the template"
         if self.side.trace is not None:
             return f"{self.name.upper()} is a saved trace, which cannot be run again"
         if seen.harm is None or getattr(seen.harm, f"nonfinite_{self.other}"):
@@ -139,7 +141,7 @@ class Cure:
         reference = self.case.reference
         folder = reference and (reference.folders["a"] or reference.folders["b"])
         can_replace = reference is not None and (self.side.module is not None or folder)
-        widen = self.kind in _NUMERICAL and not t.is_fine(t.roundoff(self.trace))
+        widen = self.kind in _NUMERICAL and not is_fine(roundoff(self.trace))
         trials: list[Trial] = []
         with self.side.session("cure", self._replacements) as session:
             for method in ["keep_fp32"] * widen + ["replace"] * bool(can_replace):
@@ -194,15 +196,14 @@ class Cure:
         traces: dict[SideName, Trace] = {**seen.traces, self.name: after}
         harm = measure_harm(Alignment(traces["a"], traces["b"]))
         assert seen.harm is not None
-        cured = harm is not None and not harm.nonfinite and harm.kl <= seen.kl_bound
+        cured = harm is not None and not harm.past_bound
         if cured and harm and seen.harmful:
-            cured = seen.harm.nonfinite or harm.kl <= t.CURED_SHARE * seen.harm.kl
+            cured = seen.harm.nonfinite or harm.kl_worst <= t.CURED_SHARE * seen.harm.kl_worst
         elif cured:
-            sides = {**self.case.sides, self.name: side}
-            again = Investigation(observe(traces["a"], traces["b"]), sides, device=self.case.device)
-            findings = again.run(brief=True).findings
-            proved = again.evidence.replayed or not self.case.evidence.replayed
-            cured = proved and not any(finding.side == self.name for finding in findings)
+            sides, again = {**self.case.sides, self.name: side}, observe(traces["a"], traces["b"])
+            anew = replay_pair(again, sides, self.case.device)
+            proved = anew.is_complete(again) or not self.case.evidence.complete
+            cured = proved and not any(finding.side == self.name for finding in anew.findings)
         return Trial(change, cured, harm, tuple(s.text for s in after.manifest.sequences))
 
 

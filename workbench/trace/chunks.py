@@ -46,6 +46,17 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(array).cast("B")[:size]
 
 
+def checksum(tensor: torch.Tensor) -> int:
+    """Of a host tensor's values."""
+    dense = tensor.contiguous()
+    return fastest_crc32()(memory_of(dense), 0)
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    """A subclass, such as the result of an all-reduce under way, may have no memory of its own."""
+    return tensor.is_cpu and type(tensor) is torch.Tensor
+
+
 @cache
 def _any_length() -> Any:
     """One array type for all sizes, since making a type takes longer than writing a small chunk."""

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
+from torch import nn
 
 from workbench.trace.rows import row_blocks
 from workbench.trace.schema import Shard
@@ -48,6 +49,25 @@ def fingerprint(rows: torch.Tensor, shard: Shard | None = None) -> torch.Tensor:
     projected = torch.mm(directions, rows.t(), out=rows.new_empty(PROJECTIONS, rows.shape[0]))
     norm = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     return torch.cat([norm, rows.amin(1, True), rows.amax(1, True), projected.t()], 1)
+
+
+def estimated_error(
+    value: torch.Tensor, reference: torch.Tensor, level: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Relative error per row, from fingerprints. Eight projections give it to about a quarter.
+
+    A difference along `level`, the projections of a constant row, is left out.
+    """
+    gaps = (value[:, PROJECTED] - reference[:, PROJECTED]).double()
+    if level is not None:
+        unit = nn.functional.normalize(level.double(), dim=0)
+        gaps = gaps - (gaps @ unit)[:, None] * unit
+    gap, size = (
+        gaps.norm(dim=1) / math.sqrt(PROJECTIONS - (level is not None)),
+        reference[:, NORM].double(),
+    )
+    error = torch.where(gap == 0, 0.0, gap / torch.where(size > 0, size, gap))
+    return error.nan_to_num(math.inf, math.inf)
 
 
 def combine(shards: Sequence[torch.Tensor]) -> torch.Tensor:

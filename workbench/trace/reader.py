@@ -20,6 +20,7 @@ from msgspec import MsgspecError
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, replacing
 from workbench.trace import shards
+from workbench.trace.chunks import HEADER_LENGTH
 from workbench.trace.fingerprint import combine
 from workbench.trace.pieces import PieceReader
 from workbench.trace.rows import token_rows
@@ -54,10 +55,24 @@ class Trace:
             weakref.finalize(self, self._file.close)
             if temporary:
                 weakref.finalize(self, self.path.unlink, missing_ok=True)
+            self._require_zip()
             self._archive = zipfile.ZipFile(self._file)
             self.manifest = read_manifest(self._archive, str(self.path))
         self._pieces = PieceReader(self._file, self._archive, verify)
         self._lock = threading.Lock()
+
+    def _require_zip(self) -> None:
+        """A file that never was a trace is not a damaged one."""
+        start = self._file.read(HEADER_LENGTH.size + 1)
+        if start.endswith(b"{") and not start.startswith(b"PK") and b"\0" in start:
+            raise UsageError(
+                f"{self.path} is a safetensors file, not a workbench trace. For weights, name "
+                "their folder as the model; for a trace, run `workbench capture`."
+            )
+        if not (b"PK".startswith(start[:2]) or zipfile.is_zipfile(self._file)):
+            raise UsageError(
+                f"{self.path} is not a workbench trace. Make one with `workbench capture`."
+            )
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -109,6 +124,16 @@ class Trace:
     def records(self, run: int = 0) -> list[Record]:
         """One record for each tensor of a run, in execution order: that of its lowest rank."""
         return [ranks[0] for (its_run, _), ranks in self._ranks.items() if its_run == run]
+
+    def of_run(self, run: int) -> Trace:
+        """One of the repeats, as a trace of its own."""
+        view = Trace.__new__(Trace)
+        vars(view).update({k: v for k, v in vars(self).items() if k not in ("_ranks", "sites")})
+        vars(view)["_owner"] = self  # the file closes with it
+        tensors = tuple(replace(r, run=0) for r in self.manifest.tensors if r.run == run)
+        detail = replace(self.manifest.detail, repeats=1)
+        view.manifest = replace(self.manifest, tensors=tensors, detail=detail)
+        return view
 
     def find(self, key: Key, run: int = 0) -> list[Record]:
         """Every rank's record of one tensor; none if it was not recorded."""

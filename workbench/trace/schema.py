@@ -18,6 +18,8 @@ ROOT = ""  # the root module's name; its first output holds the logits
 TOP = "top"  # the root's slot for the best logits, at the fingerprint level
 PRIMARY = "0"  # the slot of a module's first tensor, in or out
 
+TRAINING_MODE = "training mode"  # an override: dropout was on, and capture switched it off
+
 Phase = Literal["prefill", "decode"]
 
 ITEM_BYTES = {
@@ -42,6 +44,11 @@ def block_of(name: str) -> tuple[str | None, int | None]:
     """`model.layers.3.mlp` is in stack `model.layers`, layer 3."""
     match = re.match(r"(.*?)(?:^|\.)(\d+)(?:\.|$)", name)
     return (match.group(1), int(match.group(2))) if match else (None, None)
+
+
+def is_within(name: str, outer: str) -> bool:
+    """Whether a module is `outer`, or lies inside it."""
+    return outer in (ROOT, name) or name.startswith(f"{outer}.")
 
 
 def chunk_name(rank: int, index: int) -> str:
@@ -124,6 +131,12 @@ class Record:
         return "float" in self.dtype
 
     @property
+    def is_choice(self) -> bool:
+        """Integers with an axis beyond the tokens: the experts that each token was sent to."""
+        beyond = self.stream is not None and len(self.shape) > len(self.axes)
+        return beyond and not self.is_float and (self.io, self.slot) != ("in", PRIMARY)
+
+    @property
     def owner(self) -> str | None:
         """The module whose work produced this value: an input is the caller's doing."""
         return self.module if self.io == "out" else self.parent
@@ -140,7 +153,7 @@ class Module:
     leaf: bool = True
     device: str | None = None
     kernel: str | None = None
-    replayable: bool = True  # False: its own work depends on something that was not recorded
+    replayable: bool = True  # False: its work depends on something that was not recorded
 
 
 @dataclass(frozen=True)
@@ -163,9 +176,17 @@ class Sequence:
     fed_ids: tuple[int, ...] = ()  # the continuation; all but the last token were fed
     free_ids: tuple[int, ...] = ()  # the continuation that this side chooses when left alone
     text: str | None = None  # `free_ids`, decoded
-    # Where `free_ids` come from a run without hooks: how far, at worst, the captured run's logit
-    # for one of them lies below its best.
-    surprise: float | None = None
+    surprise: float | None = None  # stored under this name; read it as `unhooked_deficit`
+    # After a run without hooks: the worst token's relative error between its logits and ours.
+    unhooked_error: float | None = None
+    text_lost: str | None = None  # what of the prompt did not survive the tokenizer
+
+    @property
+    def unhooked_deficit(self) -> float | None:
+        """How far, at worst, the captured logit of a token that a run without hooks chose lies
+        below the best one.
+        """
+        return self.surprise
 
 
 @dataclass(frozen=True)
@@ -178,6 +199,8 @@ class Model:
     tokenizer_digest: str | None = None
     missing_weights: tuple[str, ...] = ()
     live: bool = False
+    unread_weights: tuple[str, ...] = ()  # in the checkpoint, and not loaded
+    generation: dict[str, Any] | None = None  # what would steer its `generate`; None: not known
 
 
 @dataclass(frozen=True)
@@ -217,6 +240,7 @@ class Detail:
     filters: dict[str, Any] = field(default_factory=dict)
     projection_seed: int | None = None
     overrides: dict[str, str] = field(default_factory=dict)  # what capture had to change
+    unapplied: dict[str, str] = field(default_factory=dict)  # settings with no effect, and why
     interventions: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 

@@ -18,13 +18,14 @@ from typing import Any
 
 import torch
 
-from workbench.trace.chunks import ChunkFile
+from workbench.trace.chunks import ChunkFile, checksum, on_host
 from workbench.trace.schema import CHUNK_BYTES, Record, chunk_name
 
 JOURNAL = "journal.jsonl"
 CHUNKS = "chunks.zip"
 _CHUNKS_IN_FLIGHT = 4  # bounds the memory that waits for the disk
 _DIRECT_BYTES = 2**18  # a host tensor this large is written at once, which saves copying it
+Place = tuple[int, tuple[int, ...]]  # a tensor's key, and its chunks
 
 
 def _plain(value: Any) -> Any:
@@ -46,27 +47,31 @@ class Spool:
         self._written: dict[str, tuple[int, int]] = {}  # and not yet in the journal
         self._pieces: dict[str, torch.Tensor] = {}
         self._records: list[Record] = []
+        self._like: dict[int, int | None] = {}
+        self._contents: dict[int, tuple[int, Place]] = {}  # a checksum, and where the bytes lie
         self._busy_devices: set[torch.device] = set()
         self._bytes = self._open_chunk = self._chunks = self._keys = 0
         self._error: Exception | None = None
         self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(_CHUNKS_IN_FLIGHT)
         self._writer: threading.Thread | None = None
 
-    def store(self, tensor: torch.Tensor, fresh: bool = False) -> tuple[int, tuple[int, ...]]:
+    def store(self, tensor: torch.Tensor, fresh: bool = False, like: int | None = None) -> Place:
         """Take a tensor now, before a kernel can overwrite it. Returns its key and its chunks.
 
-        A `fresh` tensor is one that nothing else holds, and so needs no copy.
+        A `fresh` tensor is one that nothing else holds, and so needs no copy. If a device's tensor
+        turns out to hold the same bytes as the one under the key `like`, it is not written again.
         """
         key, self._keys = self._keys, self._keys + 1
         size = CHUNK_BYTES // tensor.element_size()
         tensor = tensor.detach() if tensor.requires_grad else tensor
         pieces = [tensor] if tensor.numel() <= size else tensor.reshape(-1).split(size)
+        if len(pieces) == 1 and not on_host(tensor):
+            self._like[key] = like
         return key, tuple([self._store_piece(str(key), piece, fresh) for piece in pieces])
 
     def _store_piece(self, key: str, piece: torch.Tensor, fresh: bool) -> int:
         size = piece.numel() * piece.element_size()
-        # A subclass, such as the result of an all-reduce under way, may have no memory of its own.
-        if piece.is_cpu and size >= _DIRECT_BYTES and type(piece) is torch.Tensor:
+        if size >= _DIRECT_BYTES and on_host(piece):
             self.wait()
             self._chunks += 1
             self._write_chunk(self._chunks - 1, {key: piece.contiguous()}, [])
@@ -105,7 +110,7 @@ class Spool:
         if pieces:
             self._submit(partial(self._write_chunk, self._open_chunk, pieces, copied))
         if records:
-            self._submit(partial(self._write_line, {"tensors": records}))
+            self._submit(partial(self._write_records, records))
 
     def wait(self) -> None:
         """Block until all that was flushed is on disk, and raise what the writer met."""
@@ -148,10 +153,31 @@ class Spool:
     def _write_chunk(self, index: int, pieces: dict[str, torch.Tensor], copied: list[Any]) -> None:
         for event in copied:
             event.synchronize()
+        pieces = {key: t for key, t in pieces.items() if self._is_new(int(key), index, t)}
+        if not pieces:
+            return
         if self._file is None:
             self._file = ChunkFile(self.folder / f"rank{self.rank}" / CHUNKS)
         name = chunk_name(self.rank, index)
         self._written[name] = self._file.append(name, pieces)
+
+    def _is_new(self, key: int, chunk: int, piece: torch.Tensor) -> bool:
+        """Asked here, on the host's copy, so that no hook waits for the device."""
+        if key not in self._like:
+            return True
+        like, own = self._like.pop(key), (checksum(piece), (key, (chunk,)))
+        earlier = own if like is None else self._contents.get(like, own)
+        self._contents[key] = earlier if earlier[0] == own[0] else own
+        return self._contents[key] is own
+
+    def _write_records(self, records: list[Record]) -> None:
+        def placed(record: Record) -> Record:
+            if record.data not in self._contents:
+                return record
+            data, chunks = self._contents[record.data][1]
+            return dataclasses.replace(record, data=data, chunks=chunks)
+
+        self._write_line({"tensors": [placed(record) for record in records]})
 
     def _write_line(self, entry: dict[str, Any]) -> None:
         written, self._written = self._written, {}

@@ -5,18 +5,61 @@ from __future__ import annotations
 import shlex
 
 from workbench.base.privacy import Scrubber
-from workbench.base.text import count, listing
+from workbench.base.text import count, listing, module_name, percent
 from workbench.config.pairs import join_pairs
+from workbench.metrics.findings import Check, Finding
 from workbench.metrics.observation import Observation
-from workbench.metrics.question import differing_causes, separating_run, unreproduced
-from workbench.verdict.evidence import Check, Evidence
+from workbench.metrics.question import differing_causes, separating_run
+from workbench.replay.blame import may_share_code, rests_on_model_code
+from workbench.replay.pair import Replayed
+from workbench.trace.schema import ROOT
+
+CONVENTION = "A convention, and no fault"
 
 
-def note_coverage(seen: Observation, evidence: Evidence) -> None:
-    checks, notes = evidence.checks, evidence.notes
+def checks_of(seen: Observation, replayed: Replayed) -> list[Check]:
     causes = differing_causes(seen.settings)
     differing = f"they differ in {listing(causes)}" if causes else "no setting differs"
-    checks.append(Check("Same question", True, f"token ids and settings compared; {differing}"))
+    tokens = count(len(seen.alignment.tokens), "token")
+    measured = "from the logits" if seen.harm else "the sides have no logits in common"
+    matched = f"{len(seen.matched)} of {count(len(seen.sites), 'site')} matched"
+    checks = [
+        Check("Same question", True, f"token ids and settings compared; {differing}"),
+        Check("Same tokens", bool(seen.alignment.tokens), f"{tokens} compared"),
+        Check("Harm", seen.harm is not None, measured),
+        Check("Divergence", bool(seen.matched), matched),
+        *replayed.checks,
+        *replayed.unfinished,
+    ]
+    for side, trace in seen.traces.items():
+        errors = [
+            s.unhooked_error for s in trace.manifest.sequences if s.unhooked_error is not None
+        ]
+        if errors:
+            detail = f"its logits are within {percent(max(errors))} of the captured run's"
+            checks.append(Check(f"{side.upper()} without hooks", True, detail))
+    for side, drift in replayed.drifts.items():
+        detail = (
+            f"its logits are {percent(drift.own.median)} off, and a sound model's "
+            f"{percent(drift.sound.median)}"
+        )
+        checks.append(Check(f"The sum in {side.upper()}", True, detail))
+    runs = {side: seen.traces[side].manifest.detail.repeats for side in replayed.leaps}
+    if runs and max(runs.values()) == 1:
+        checks.append(Check("Repeatability", False, "each side ran once"))
+    for side in (side for side, number in runs.items() if number > 1):
+        noise = [_noise(leap) for leap in replayed.leaps[side]]
+        detail = noise[-1] if noise else f"{runs[side]} runs are identical"
+        checks.append(Check(f"Repeatability of {side.upper()}", True, detail))
+    return checks
+
+
+def _noise(leap: Finding) -> str:
+    return f"{module_name(leap.module or '')} {leap.what}"
+
+
+def notes_of(seen: Observation, replayed: Replayed) -> list[str]:
+    notes, causes, parted = [], differing_causes(seen.settings), seen.alignment.parted
     if len(causes) > 1:
         notes.append(
             f"The sides differ in more than one setting ({listing(causes)}). "
@@ -25,44 +68,81 @@ def note_coverage(seen: Observation, evidence: Evidence) -> None:
     for side, trace in seen.traces.items():
         if changed := [f"{k}: {v}" for k, v in trace.manifest.detail.overrides.items()]:
             notes.append(f"Capture overrode in {side.upper()}: {'; '.join(changed)}.")
-        if doubt := unreproduced(trace, side):
-            evidence.doubt = evidence.doubt or doubt
-            notes.append(doubt)
-    tokens, parted = count(len(seen.alignment.tokens), "token"), seen.alignment.parted
-    checks.append(Check("Same tokens", bool(seen.alignment.tokens), f"{tokens} compared"))
     if parted and not (seen.a.failed or seen.b.failed):
         where = listing(f"prompt {p} from position {at}" for p, at in sorted(parted.items()))
         notes.append(
             f"The sides were fed different tokens ({where}), so they are compared up to the "
             "first differing token. Capture one with --follow to compare them all."
         )
-    measured = "from the logits" if seen.harm else "the sides have no logits in common"
-    checks.append(Check("Harm", seen.harm is not None, measured))
-    matched = f"{len(seen.matched)} of {count(len(seen.sites), 'site')} matched"
-    checks.append(Check("Divergence", bool(seen.matched), matched))
+    for side, leaps in replayed.leaps.items():
+        if leaps and not any(
+            (f.side, f.module) == (side, leaps[0].module) for f in replayed.findings
+        ):
+            notes.append(f"In {side.upper()}, {_noise(leaps[0])}, within rounding.")
+    return notes + _conventions(replayed) + _reference(replayed)
 
 
-def advise_closer_look(seen: Observation, evidence: Evidence) -> None:
-    """A fingerprint shows where to look. A full capture of those few layers shows the rest."""
+def _conventions(replayed: Replayed) -> list[str]:
+    notes = []
+    for side, judged in replayed.judged.items():
+        if judged.conventions:
+            modules = listing((module_name(m) for c in judged.conventions for m in c.modules), 4)
+            spans = listing((module_name(c.span) for c in judged.conventions), 3)
+            notes.append(
+                f"{CONVENTION}: {side.upper()} differs from the reference at {modules}, "
+                f"and that cancels within {spans}."
+            )
+        if judged.replays[0].measure.shifted and not any(f.side == side for f in replayed.findings):
+            notes.append(
+                f"{CONVENTION}: {side.upper()}'s logits differ from the reference's by "
+                "a constant for each token, which changes no probability."
+            )
+    return notes
+
+
+def _reference(replayed: Replayed) -> list[str]:
+    reference, notes = replayed.reference, []
+    if reference is None:
+        return []
+    if reference.lender and reference.own_code not in ([], [ROOT]):
+        notes.append(
+            f"For {listing(reference.own_code, 3)}, the reference is "
+            f"{reference.lender.upper()}'s own "
+            "module, since the stock model has another there."
+        )
+    accused = [f for f in replayed.findings if f.side == "b" and not f.doubted]
+    if (
+        may_share_code(reference, "a")
+        and not may_share_code(reference, "b")
+        and any(rests_on_model_code(reference, f) for f in accused)
+    ):
+        notes.append("The replay runs the same model code as A, so it takes A to be right.")
+    return notes
+
+
+def closer_look(seen: Observation, lead: Finding | None) -> tuple[str | None, list[str]]:
+    """A fingerprint shows where to look. A full capture of those few layers shows the rest.
+
+    Gives the layers, and the notes that say how to capture them.
+    """
     manifests = {side: trace.manifest for side, trace in seen.traces.items()}
-    lead = next(iter(evidence.findings), evidence.suspect)
     if all(m.detail.level == "full" for m in manifests.values()) or not lead or lead.module is None:
-        return
+        return None, []
     # A fault can take a layer to stand out. What lies outside the layers is always kept.
     layer = lead.layer or 0
-    layers = evidence.closer_look = f"{max(layer - 1, 0)}-{layer}"
+    layers = f"{max(layer - 1, 0)}-{layer}"
     saved = [trace for trace in seen.traces.values() if not trace.temporary]
     if not saved or any(m.model.live for m in manifests.values()):
-        evidence.notes.append(
+        return layers, [
             f"For a replay, run this again with --level full --only-layers {layers} "
             f"(in Python: level='full', only_layers='{layers}')."
-        )
-        return
+        ]
+    notes = []
     for side, manifest in manifests.items():
         pairs = dict(manifest.requested)
         words = ["workbench", "capture", pairs.pop("model", "MODEL")]
         words += ["--config", join_pairs(pairs) or "dtype=auto"]
         words += ["--follow", Scrubber().text(str(saved[0].path)), "--level", "full"]
         words += ["--only-layers", layers, "--out", f"layers-{side}.zip"]
-        evidence.notes.append(f"For a replay, on {side.upper()}'s machine: {shlex.join(words)}")
-    evidence.notes.append("Then: workbench compare --a layers-a.zip --b layers-b.zip")
+        notes.append(f"For a replay, on {side.upper()}'s machine: {shlex.join(words)}")
+    return layers, [*notes, "Then: workbench compare --a layers-a.zip --b layers-b.zip"]

@@ -1,38 +1,88 @@
-"""What the diagnosis adds to an observation, as plain data that the views can show."""
+"""A status with all that it rests on, as plain data that the views can show."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from workbench.metrics.findings import Finding, SideName
-from workbench.replay.states import Added
-from workbench.search.trials import CureSearch
+from workbench.metrics import tolerances as t
+from workbench.metrics.findings import Check, Finding, SideName, ranked
+from workbench.metrics.jumps import first_suspect
+from workbench.metrics.observation import Observation
+from workbench.metrics.question import is_lossy_by_choice
+from workbench.replay.band import Spread
+from workbench.replay.pair import Replayed
+from workbench.replay.states import CLEAN, FAULTY, Added, State, unjudged
 from workbench.trace.schema import Operation
+from workbench.verdict.coverage import checks_of, closer_look, notes_of
+from workbench.verdict.gaps import States, find_gaps
+from workbench.verdict.rules import Gap, Status, decide
+
+_DOUBTED = unjudged(
+    "the sides differ there, and the replay runs the same code as one of them",
+    "Judge both traces where a third release of the model's code is installed.",
+)
 
 
 @dataclass(frozen=True)
-class Check:
-    """One step of the method, and what came of it."""
-
-    name: str
-    ran: bool
-    detail: str
-
-
-@dataclass
 class Evidence:
-    findings: list[Finding] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    added: dict[SideName, dict[str, Added]] = field(default_factory=dict)
-    replayed: bool = False  # every site of both sides was judged
-    # A sound model's divergence, per site. Only the figure needs it, so it is measured on demand.
-    band: Callable[[], dict[str, float]] = dict
-    overflows: list[Operation] = field(default_factory=list)  # the worst in each module
-    unrepeatable: list[Finding] = field(default_factory=list)
-    cost: dict[str, float] = field(default_factory=dict)  # of quantising, per module
-    suspect: Finding | None = None  # where to look, when nothing is proved
-    closer_look: str | None = None  # after fingerprints: the layers to capture in full
-    doubt: str | None = None  # why the lack of a finding would prove nothing
-    cure: CureSearch | None = None
+    status: Status
+    findings: Sequence[Finding]
+    gaps: Sequence[Gap]
+    states: States
+    complete: bool  # every site of both sides was judged
+    added: Mapping[SideName, Mapping[str, Added]]
+    band: Mapping[str, Spread]  # a sound model's divergence, at each block
+    unrepeatable: Sequence[Finding]
+    suspect: Finding | None  # where to look, when nothing is proved
+    closer_look: str | None  # after fingerprints: the layers to capture in full
+    checks: Sequence[Check]
+    notes: Sequence[str]
+    # What explaining adds.
+    overflows: Sequence[Operation] = ()  # the worst in each module
+    cost: Mapping[str, float] = field(default_factory=dict)  # of quantising, per module
+
+
+def weigh(seen: Observation, replayed: Replayed) -> Evidence:
+    failed, findings = seen.a.failed or seen.b.failed, ranked(replayed.findings)
+    states = {side: site_states(seen, replayed, side, findings) for side in seen.traces}
+    gaps, complete = find_gaps(seen, replayed, states), replayed.is_complete(seen)
+    harmful = seen.harmful and not (complete and not findings and _is_down_to_ties(seen, gaps))
+    suspect = None if failed or complete else first_suspect(seen)
+    layers, advice = closer_look(seen, next(iter(findings), suspect))
+    return Evidence(
+        status=decide(failed, findings, harmful, gaps),
+        findings=findings,
+        gaps=gaps,
+        states=states,
+        complete=complete,
+        added={side: judged.added for side, judged in replayed.judged.items()},
+        band=replayed.band,
+        unrepeatable=[leap for leaps in replayed.leaps.values() for leap in leaps],
+        suspect=suspect,
+        closer_look=layers,
+        checks=checks_of(seen, replayed),
+        notes=notes_of(seen, replayed) + advice,
+    )
+
+
+def site_states(
+    seen: Observation, replayed: Replayed, side: SideName, findings: Sequence[Finding]
+) -> dict[str, State]:
+    """A site is faulty where a finding stands, whichever step made it."""
+    found = {f.module: _DOUBTED if f.doubted else FAULTY for f in findings if f.side == side}
+    states = {site.module.name: replayed.state(side, site.module.name) for site in seen.sites}
+    # The replay's own word can have been moved to the other side, or to an earlier module.
+    return {
+        name: found.get(name, CLEAN if state == FAULTY else state) for name, state in states.items()
+    }
+
+
+def _is_down_to_ties(seen: Observation, gaps: Sequence[Gap]) -> bool:
+    """Whether only tokens that went to other experts take a short phase past the bound. Every
+    router was proved right on its own input, so rounding alone sent them there.
+    """
+    harm = seen.harm
+    if harm is None or harm.nonfinite or is_lossy_by_choice(seen.a, seen.b):
+        return False
+    return max(harm.kl, harm.kl_same_routes) <= t.COLLAPSE_KL and not any(g.matters for g in gaps)

@@ -1,18 +1,22 @@
-"""From findings and harm to one verdict, in words that a maintainer can act on."""
+"""A status and its evidence, in words that a maintainer can act on."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from workbench.base.text import count, module_name, number, percent
+from workbench.base.text import count, listing, module_name, number, percent
+from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.findings import Finding, SideName
-from workbench.metrics.jumps import within_rounding
+from workbench.metrics.jumps import may_be_a_convention
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import is_lossy_by_choice
-from workbench.metrics.tolerances import compute_dtype
+from workbench.metrics.tolerances import COLLAPSE_KL
+from workbench.verdict.coverage import CONVENTION
 from workbench.verdict.evidence import Evidence
+from workbench.verdict.rules import Gap
 
-_FEWEST_MATCHED = 0.5  # of the sites of the side that has fewer
+_MOST_GAPS = 2  # in a summary
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,11 @@ def statement(seen: Observation, finding: Finding) -> str:
     side = finding.side.upper()
     if finding.module is None:
         first = f"{side} {finding.what}."
+    elif finding.doubted:
+        first = (
+            f"A and B differ at {module_name(finding.module)}: in {side} it "
+            f"{finding.what}{place(finding)}."
+        )
     else:
         subject = f"In {side} ({compute_dtype(seen.traces[finding.side])}), "
         first = f"{subject}{module_name(finding.module)} {finding.what}{place(finding)}."
@@ -64,7 +73,10 @@ def _harm_sentence(seen: Observation) -> str:
     if harm.looping_a != harm.looping_b:
         text = f"looping in {'A' if harm.looping_a else 'B'}"
     ending = f", and the generated text is {text}" if seen.b.manifest.detail.new_tokens else ""
-    return f"Mean KL is {number(harm.kl)}, {percent(harm.top1)} of top tokens agree{ending}."
+    kl = number(harm.kl)
+    if harm.kl <= COLLAPSE_KL < harm.kl_worst:
+        kl += f" ({number(harm.kl_worst)} in the {harm.worst_phase} of prompt {harm.worst_prompt})"
+    return f"Mean KL is {kl}, {percent(harm.top1)} of top tokens agree{ending}."
 
 
 def _about(finding: Finding, status: str, summary: str, side: str | None) -> Verdict:
@@ -102,66 +114,82 @@ def _failed(seen: Observation, sides: list[SideName]) -> Verdict:
     )
 
 
-def _defect(seen: Observation, findings: list[Finding]) -> Verdict:
-    first, harm = findings[0], seen.harm
-    collapsed = seen.harmful or (harm is not None and harm.kl_decode > seen.kl_bound)
-    sides = {finding.side for finding in findings}
-    side = "both" if len(sides) > 1 and first.kind != "inputs" else first.side
+def _defect(seen: Observation, evidence: Evidence) -> Verdict:
+    first = evidence.findings[0]
+    alike = (
+        f
+        for f in evidence.findings
+        if not f.doubted and (f.kind == "inputs") == (first.kind == "inputs")
+    )
+    side = None if first.doubted else "both" if len({f.side for f in alike}) > 1 else first.side
     summary = statement(seen, first)
-    if first.kind == "inputs":
-        summary += " Mend that first: the two are not answering the same question."
-    else:
+    if first.kind != "inputs":
         summary += f" {_harm_sentence(seen)}"
-    return _about(first, "collapse" if collapsed else "diverge", summary, side)
+    elif side == "both":
+        summary += " Mend that first: neither side is answering the question that was asked."
+    else:
+        summary += " Mend that first: the two are not answering the same question."
+    return _about(first, evidence.status, summary, side)
 
 
-def _unproved(seen: Observation, evidence: Evidence, status: str, opening: str) -> Verdict:
-    suspect = evidence.suspect
+def _not_covered(gaps: Sequence[Gap]) -> str:
+    more = len(gaps) - _MOST_GAPS
+    return "".join(
+        f" Not covered: {gap}" for gap in gaps[:_MOST_GAPS]
+    ) + f" See {count(more, 'more gap')}." * (more > 0)
+
+
+def _unproved(seen: Observation, evidence: Evidence) -> Verdict:
+    status, suspect = evidence.status, evidence.suspect
+    opening = "No fault was proved, and agreement was not proved either."
+    if status == "collapse":
+        opening = "The outputs are far apart, and no module could be proved to be the cause."
     look = f" Look first at {module_name(suspect.module or '')}{place(suspect)}." if suspect else ""
     if look and evidence.closer_look:
         look = f"{look[:-1]}: capture with --only-layers {evidence.closer_look} for a replay."
-    summary = f"{opening}{look} {_harm_sentence(seen)}"
+    gaps = _not_covered([gap for gap in evidence.gaps if gap.matters])
+    summary = f"{opening}{gaps}{look} {_harm_sentence(seen)}"
     if suspect is None:
         return Verdict(status, summary)
-    side = suspect.side if status == "collapse" else None
+    side = suspect.side if status == "collapse" and not may_be_a_convention(seen) else None
     return _about(suspect.replace(kind=None), status, summary, side)
 
 
 def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
     module, worst = max(seen.matched, key=lambda pair: pair[1].worst)
     sites = count(len(seen.matched), "site")
+    largest = f" The largest divergence is {percent(worst.worst)}, at {module_name(module.name)}."
     if worst.worst == 0:
-        return Verdict("agree", f"A and B are identical at all {sites}. {_harm_sentence(seen)}")
-    cause = "Rounding explains"
-    if is_lossy_by_choice(seen.a, seen.b):
-        cause = "Rounding and the declared quantisation explain"
-    if evidence.replayed:
-        opening = f"{cause} every difference: on its own input, no module of either side is wrong."
+        opening, largest = f"A and B are identical at all {sites}.", ""
+    elif evidence.complete:
+        causes = ["Rounding"]
+        causes += ["the declared quantisation"] * is_lossy_by_choice(seen.a, seen.b)
+        causes += ["a convention"] * any(note.startswith(CONVENTION) for note in evidence.notes)
+        verb = "explain" if len(causes) > 1 else "explains"
+        opening = (
+            f"{listing(causes)} {verb} every difference: on its own input, no module of either "
+            "side is wrong."
+        )
     else:
         opening = (
-            f"A and B stay within rounding of each other at all {sites}, though without a replay "
-            "a fault of that size would not show."
+            f"A and B stay within rounding of each other at all {sites}, so a fault could be no "
+            "larger than that."
         )
-    largest = f"The largest divergence is {percent(worst.worst)}, at {module_name(module.name)}."
-    return Verdict("agree", f"{opening} {largest} {_harm_sentence(seen)}")
+    return Verdict(
+        evidence.status, f"{opening}{largest} {_harm_sentence(seen)}{_not_covered(evidence.gaps)}"
+    )
 
 
-def decide(seen: Observation, evidence: Evidence) -> Verdict:
-    failed = [side for side, trace in seen.traces.items() if trace.failed]
-    if failed:
-        return _failed(seen, failed)
-    if evidence.findings:
-        return _defect(seen, evidence.findings)
-    if seen.harmful:
-        opening = "The outputs are far apart, and no module could be proved to be the cause."
-        return _unproved(seen, evidence, "collapse", opening)
-    fewer = min(len(seen.a.sites), len(seen.b.sites))
-    if seen.harm is None or len(seen.matched) < max(_FEWEST_MATCHED * fewer, 1):
-        opening = f"Only {len(seen.matched)} of {count(fewer, 'site')} could be matched."
-        return _unproved(seen, evidence, "inconclusive", opening)
-    if evidence.doubt:
-        return _unproved(seen, evidence, "inconclusive", evidence.doubt)
-    if evidence.replayed or within_rounding(seen):
-        return _agreement(seen, evidence)
-    opening = "The runs differ, and without a full replay rounding can't be told from a fault."
-    return _unproved(seen, evidence, "inconclusive", opening)
+def describe(seen: Observation, evidence: Evidence) -> Verdict:
+    if evidence.status == "failed":
+        verdict = _failed(seen, [side for side, trace in seen.traces.items() if trace.failed])
+    elif evidence.status == "agree":
+        verdict = _agreement(seen, evidence)
+    else:
+        verdict = _defect(seen, evidence) if evidence.findings else _unproved(seen, evidence)
+    labels = (
+        f"{side.upper()}: {label}"
+        for side, trace in seen.traces.items()
+        for label in trace.manifest.labels
+    )
+    return replace(verdict, labels=tuple(labels))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from workbench.metrics.observation import Observation, Site
+from workbench.search.trials import CureSearch
 from workbench.verdict.evidence import Evidence
-from workbench.verdict.summary import Verdict, decide
+from workbench.verdict.summary import Verdict, describe
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,11 @@ class Comparison:
     seen: Observation
     evidence: Evidence
     command: str  # repeats the run
+    cure: CureSearch | None = None
 
     @cached_property
     def verdict(self) -> Verdict:
-        labels = [
-            f"{side.upper()}: {label}"
-            for side, trace in self.seen.traces.items()
-            for label in trace.manifest.labels
-        ]
-        return dataclasses.replace(decide(self.seen, self.evidence), labels=tuple(labels))
+        return describe(self.seen, self.evidence)
 
     def rows(self) -> list[dict[str, Any]]:
         """A row for each site. NaN means not measured; a non-finite value gives an error of inf."""
@@ -51,4 +47,7 @@ class Comparison:
                 f"dtype_{side}": trace.sites[name][0].ran_in if extent else None,
                 f"kernel_{side}": trace.modules[name].kernel if extent else None,
             }
-        return row | {"quantization_cost": self.evidence.cost.get(name, math.nan)}
+        row["quantization_cost"] = self.evidence.cost.get(name, math.nan)
+        return row | {
+            f"state_{side}": states[name].name for side, states in self.evidence.states.items()
+        }

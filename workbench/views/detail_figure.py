@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from workbench.base.text import number
+from workbench.metrics.dtypes import compute_dtype, limits
 from workbench.metrics.observation import Observation
-from workbench.metrics.tolerances import compute_dtype, limits
 from workbench.views import figure as base
 from workbench.views.detail import EXPONENTS, Detail
 

@@ -23,8 +23,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from workbench.base.privacy import Scrubber
 from workbench.base.text import number, printable
+from workbench.metrics.dtypes import compute_dtype, limits
 from workbench.metrics.findings import SideName
-from workbench.metrics.tolerances import compute_dtype, limits
+from workbench.metrics.tolerances import BAND
 from workbench.views import wording
 from workbench.views.comparison import Comparison
 from workbench.views.layers import Column, columns, marked
@@ -50,7 +51,6 @@ STYLE: Any = {
 }
 _MOST_HEAT_ROWS = 160
 _TOP_LANE = 0.93  # of a panel's height, where inf and NaN are drawn
-_BAND_MARGIN = 2
 
 
 _DRAWING = threading.RLock()
@@ -114,11 +114,9 @@ def nonfinite_lane(
 
 def _divergence(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
     worst, median = (np.array([c.error(q, finite=True) for c in layers]) for q in (1.0, 0.5))
-    sound = comparison.evidence.band()
+    sound = {name: spread.worst for name, spread in comparison.evidence.band.items()}
     band = np.array([max((sound.get(n, 0) for n in c.names), default=0) for c in layers])
-    band = _BAND_MARGIN * np.maximum.accumulate(
-        band + (comparison.seen.roundoff / 2 if sound else 0)
-    )
+    band = BAND * np.maximum.accumulate(band + (comparison.seen.roundoff / 2 if sound else 0))
     bad = [math.isinf(column.error()) for column in layers]
     floor = log_panel(
         axes, "Divergence of B from A (relative error)", [worst, median, band], any(bad)

@@ -29,10 +29,11 @@ def terminal_text(comparison: Comparison) -> str:
     for text in wording.texts(comparison)[:_MOST_LINES]:
         lines += ["", f"Prompt {text.index}: {textwrap.shorten(repr(text.prompt), 200)}"]
         lines += [f"  A: {text.a!r}", f"  B: {text.b!r}"]
-    extras = [f"Note: {note}" for note in wording.notes(comparison)]
+    extras = [f"Not covered: {gap}" for gap in evidence.gaps if str(gap) not in verdict.summary]
+    extras += [f"Note: {note}" for note in wording.notes(comparison)]
     extras += [f"Not run: {c.name} ({c.detail})" for c in evidence.checks if not c.ran]
     lines += ["", *extras] if extras else []
-    lines += ["", str(evidence.cure)] if evidence.cure else []
+    lines += ["", str(comparison.cure)] if comparison.cure else []
     return printable("\n".join(lines))
 
 
@@ -54,6 +55,7 @@ def as_json(comparison: Comparison) -> str:
         "workbench": __version__,
         "verdict": asdict(comparison.verdict),
         "findings": [asdict(finding) for finding in evidence.findings],
+        "gaps": [asdict(gap) for gap in evidence.gaps],
         "harm": asdict(seen.harm) if seen.harm else None,
         "overflows": [asdict(op) for op in evidence.overflows],
         "fp16_overflows": wording.fp16_risks(comparison),
@@ -66,7 +68,7 @@ def as_json(comparison: Comparison) -> str:
     }
     document = {
         **facts,
-        "cure": asdict(evidence.cure) if evidence.cure else None,
+        "cure": asdict(comparison.cure) if comparison.cure else None,
         "texts": [asdict(text) for text in wording.texts(comparison)],
         "command": comparison.command,
         "sites": [{k: None if v != v else v for k, v in row.items()} for row in comparison.rows()],

@@ -22,6 +22,7 @@ NOTICE = (
 )
 _FRAME = re.compile(r'^ *File "[^"\n]+", line \d+,? in \S+$', re.MULTILINE)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?=: )")
+_EXCEPTION_IN_GAP = re.compile(r"(?:^|(?<=\())[A-Za-z_][\w.]*: .*", re.DOTALL)
 _WORKER_ENDED = re.compile(r"The worker (was killed|crashed|exited)[^:]*")
 
 
@@ -38,9 +39,13 @@ def redacted(comparison: Comparison) -> Comparison:
                 for c in evidence.checks
             ],
             notes=[NOTICE, *evidence.notes],
-            cure=evidence.cure and _cure(evidence.cure, runs),
+            gaps=[
+                replace(gap, why=_EXCEPTION_IN_GAP.sub(lambda m: _error(m.group()), gap.why))
+                for gap in evidence.gaps
+            ],
         ),
         without_prompts(comparison.command, runs),
+        comparison.cure and _cure(comparison.cure, runs),
     )
 
 

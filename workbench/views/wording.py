@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.base.text import count, listing, module_name, number
+from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.findings import SideName
-from workbench.metrics.tolerances import compute_dtype
 from workbench.trace.reader import Trace
 from workbench.verdict.summary import Verdict, statement
 from workbench.views.comparison import Comparison
@@ -25,6 +25,8 @@ def headline(verdict: Verdict) -> str:
     """'collapse: overflow in B at gpt_neox.layers.5.attention'."""
     if verdict.status == "agree":
         return "agree: no fault found"
+    if verdict.status == "inconclusive" and verdict.module is None:
+        return "inconclusive: not everything is covered"
     side = {"a": "in A", "b": "in B", "both": "in both sides"}.get(verdict.side or "")
     where = None if verdict.module is None else f"at {module_name(verdict.module)}"
     if verdict.kind is None and where:

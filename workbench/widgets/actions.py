@@ -29,7 +29,7 @@ class CurePanel:
 
     def show(self, result: Result) -> None:
         self._result = result
-        loads, search = result.cure_loads, result._case.evidence.cure
+        loads, search = result.cure_loads, result._comparison.cure
         show(self.box, result.verdict.status != "agree")
         self._button.disabled = loads is None
         if loads is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import torch
 from workbench.base.errors import UsageError, one_line, suggest
 from workbench.base.text import listing
 from workbench.checkpoint.locate import Checkpoint, download
+from workbench.checkpoint.skeleton import empty_model, stored_generation_config
+from workbench.checkpoint.weights import CheckpointWeights
 from workbench.engines.devices import require_device
 from workbench.engines.memory import gpu_bytes, require_memory
 from workbench.engines.task import Progress
@@ -105,6 +108,22 @@ class GptqModelEngine(TransformersEngine):
         self.model = self.wrapper.model
         self._require_attention()
         self._require(kernel, dtype)
+        self._take_stock()
+        # Its loader rewrites these, to settings that the checkpoint's author never chose.
+        self.model.generation_config = stored_generation_config(folder, self.model_config)
+
+    def _take_stock(self) -> None:
+        """Its loader does not say which weights it found no tensor for, or left unread."""
+        skeleton = empty_model(self.model_config)
+        files = CheckpointWeights(self.folder, skeleton)
+        if files.files.entries:
+            self.missing = tuple(n for n, _ in skeleton.named_parameters() if not files.has(n))
+            # Older quantisers give every linear a bias of zeros, and older models store tables.
+            tables = {name.rpartition(".")[2] for name, _ in skeleton.named_buffers()}
+            unread = (name for name in files.unread() if name.rpartition(".")[2] not in tables)
+            spared = getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ()
+            unread = (name for name in unread if not any(re.search(rule, name) for rule in spared))
+            self.note_unread(name for name in unread if bool(files.files.read(name).any()))
 
     def _with_our_config(self, folder: Path, scratch: Path) -> Path:
         """Its loader reads the config by itself, so `layers=` has to reach it through a file."""

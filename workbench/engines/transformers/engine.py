@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +22,10 @@ from workbench.engines.task import Progress
 from workbench.engines.tokens import load_tokenizer
 from workbench.engines.torch_model import TorchModel
 from workbench.engines.transformers.tensor_parallel import join_ranks, require_splittable
+from workbench.formats.registry import stored_format
 from workbench.recorder.facts import describe_model
-from workbench.trace.schema import Model
+from workbench.recorder.generation import generation_of
+from workbench.trace.schema import Model, block_of
 
 _HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "subfolder")
 
@@ -36,6 +40,7 @@ class TransformersEngine(TorchModel):
             self.hub["revision"] = checkpoint.revision
         self.depth: int | None = None
         self.missing: tuple[str, ...] = ()
+        self.unread: tuple[str, ...] = ()
         loaded = load_tokenizer(tokenizer) if tokenizer else load_tokenizer(self.name, **self.hub)
         super().__init__(config, checkpoint, None, loaded)
         self.folder = checkpoint.folder
@@ -49,6 +54,10 @@ class TransformersEngine(TorchModel):
         )
         for key in ("name_or_path", *_HUB_OPTIONS):
             self.arguments.pop(key, None)
+        stored = stored_format(self.folder)
+        if stored and not getattr(config, "quantization_config", None):
+            # Older checkpoints keep these in a file of their own, which transformers does not read.
+            config.quantization_config = stored[0].stored_settings(self.folder)
         self.depth = dimension(config.to_dict(), "layers")
         keep_first_layers(config, self.config.layers)
         return config
@@ -56,7 +65,12 @@ class TransformersEngine(TorchModel):
     def describe(self) -> Model:
         config = self.model_config.to_dict()
         facts = describe_model(self.name, self.checkpoint, config, self.tokenizer)
-        return dataclasses.replace(facts, missing_weights=self.missing)
+        return dataclasses.replace(
+            facts,
+            missing_weights=self.missing,
+            unread_weights=self.unread,
+            generation=generation_of(self.model) if self.loaded else None,
+        )
 
     def load(self, progress: Progress, work: int = 0) -> None:
         config = self.config
@@ -79,9 +93,15 @@ class TransformersEngine(TorchModel):
             },
         )
         self.missing = tuple(sorted(report["missing_keys"]))
+        self.note_unread(report["unexpected_keys"])
         if config.device == "lazy":
             self.model.to("lazy")
         self._require_attention()
+
+    def note_unread(self, names: Iterable[str]) -> None:
+        """Those of the blocks that `layers=` leaves out are meant to be unread."""
+        kept = self.config.layers or math.inf
+        self.unread = tuple(sorted(n for n in names if (block_of(n)[1] or 0) < kept))
 
     def _placement(self) -> dict[str, Any]:
         if self.config.tp > 1:

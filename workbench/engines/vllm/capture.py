@@ -17,9 +17,10 @@ from torch import nn
 
 from workbench.engines.vllm import internals
 from workbench.engines.vllm.mapping import Match
+from workbench.engines.vllm.unhooked import Best
 from workbench.recorder.layout import Split, inherited_shard, token_axes
-from workbench.recorder.sink import Sink
-from workbench.trace.schema import PRIMARY, ROOT, Phase, Record, Rows, Shard, Step, block_of
+from workbench.recorder.sink import Kept, Sink
+from workbench.trace.schema import PRIMARY, ROOT, Phase, Rows, Shard, Step, block_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Request:
     first_step: int
     run: int
     record: bool
+    unhooked: list[Best] = field(default_factory=list)  # for each forced token
 
 
 @dataclass
@@ -45,6 +47,14 @@ class _Call:
 def _floats(values: Any) -> list[torch.Tensor]:
     values = values if isinstance(values, (tuple, list)) else [values]
     return [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
+
+
+def _error(logits: torch.Tensor, best: Best) -> float:
+    """Relative. Logprobs are logits less a constant, so that much is left out."""
+    ours = logits[[token for token, _ in best]].double()
+    gaps = ours - torch.tensor([logprob for _, logprob in best], dtype=torch.float64)
+    size = max(x.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt() for x in (ours, logits))
+    return float((gaps.std(correction=0) / size).nan_to_num(1e30, 1e30))
 
 
 class RankCapture:
@@ -65,6 +75,7 @@ class RankCapture:
         self._request: Request | None = None
         self.step = 0
         self.gaps: list[float] = []  # per forced token: how far its logit is below the best
+        self.errors: list[float] = []  # and how far the logits are from the unhooked run's
         self._handles = [
             model.register_forward_pre_hook(self._begin, with_kwargs=True, prepend=True),
             model.register_forward_hook(self._end),
@@ -88,7 +99,7 @@ class RankCapture:
         return self._stack[-1].match.names[0] if self._stack else None
 
     def start(self, request: Request) -> None:
-        self._request, self._position, self.gaps = request, 0, []
+        self._request, self._position, self.gaps, self.errors = request, 0, [], []
         self.step = request.first_step - 1
 
     def _begin(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -138,12 +149,14 @@ class RankCapture:
                 self.gaps.append(
                     float((last.max() - last[request.forced[next_token]]).nan_to_num())
                 )
+            if 0 <= next_token < len(request.unhooked):
+                self.errors.append(_error(logits[-1].float().cpu(), request.unhooked[next_token]))
             if request.record:
                 stored = None
                 if self._head:
                     self._keep(self._head, ROOT, "in", hidden[None])
                     stored = self._keep(self._head, ROOT, "out", logits[None])
-                self._keep(ROOT, None, "out", logits[None], same_as=stored)
+                self._keep(ROOT, None, "out", logits[None], earlier=stored)
         self.spool.flush()
         self._tokens = 0
 
@@ -237,11 +250,11 @@ class RankCapture:
         value: torch.Tensor,
         axes: tuple[int, ...] = (0, 1),
         shard: Shard | None = None,
-        same_as: Record | None = None,
-    ) -> Record | None:
+        earlier: Kept | None = None,
+    ) -> Kept | None:
         if self._request is None or not self._sink.wants(name, io):
             return None
         place = {"module": name, "call": self._calls[name], "io": io, "slot": PRIMARY}
         when = {"step": self.step, "run": self._request.run, "parent": parent}
         layout = {"stream": "decoder", "axes": axes, "shard": shard}
-        return self._sink.keep(value, same_as, **place, **when, **layout)
+        return self._sink.keep(value, earlier, **place, **when, **layout)

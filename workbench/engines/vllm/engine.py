@@ -17,7 +17,7 @@ import torch
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import Checkpoint
-from workbench.checkpoint.skeleton import auto_class, keep_first_layers
+from workbench.checkpoint.skeleton import auto_class, keep_first_layers, stored_generation_config
 from workbench.config.settings import Config
 from workbench.engines import tokens
 from workbench.engines.devices import require_device
@@ -30,6 +30,7 @@ from workbench.engines.vllm.failures import first_failure
 from workbench.engines.vllm.mapping import twins_of
 from workbench.recorder.environment import describe_environment
 from workbench.recorder.facts import describe_model
+from workbench.recorder.generation import steering
 from workbench.recorder.tokenizers import decode
 from workbench.trace.schema import Outcome, Sequence
 from workbench.trace.spool import Spool
@@ -73,6 +74,7 @@ class VllmEngine:
     def run(self, task: Task, spool: Spool, progress: Progress) -> None:
         labels = [standins.LABEL] if self._standins else []
         facts = describe_model(self.name, self._checkpoint, self._hf.to_dict(), self._tokenizer)
+        facts = dataclasses.replace(facts, generation=self._generation())
         sequences = tokens.prepare(task, self._tokenizer, facts.config)
         task, reduced = fitted(task, self.config, facts.config, sequences, spool.folder)
         labels += reduced
@@ -91,6 +93,16 @@ class VllmEngine:
         finally:
             # Last, since asking about GPUs would take memory from an engine that is still to load.
             spool.note(environment=describe_environment(gpus=not self._standins))
+
+    def _generation(self) -> dict[str, object]:
+        """What a server would apply to a request that sets nothing."""
+        given = self.config.engine_arguments()
+        stored = stored_generation_config(self._checkpoint.folder, self._hf).to_dict()
+        if given.get("generation_config") == "vllm":
+            stored = {"eos_token_id": stored.get("eos_token_id")}
+        changes = given.get("override_generation_config") or {}
+        sampled = {"do_sample": True} if changes.get("temperature") else {}
+        return steering({**stored, **changes, **sampled})
 
     def _renamed(self, failure: Outcome) -> Outcome:
         """vLLM's transformers backend calls every base model `model`."""
@@ -126,7 +138,7 @@ class VllmEngine:
         self.loaded = True
         progress("reproducing", 0, 1)
         free = free or unhooked.generate(self._llm, prompts, task.new_tokens)
-        for index, (sequence, ids) in enumerate(zip(sequences, free)):
+        for index, (sequence, (ids, _)) in enumerate(zip(sequences, free)):
             sequences[index] = dataclasses.replace(
                 sequence,
                 fed_ids=sequence.fed_ids if task.follow else tuple(ids),
@@ -146,9 +158,11 @@ class VllmEngine:
             **self._twins,
         )
         ran["labels"] += labels
-        detail = dataclasses.replace(task.detail(), overrides=changed)
+        detail = dataclasses.replace(
+            task.detail(), overrides=changed, unapplied=internals.unapplied(self.config)
+        )
         spool.note(sequences=sequences, detail=detail, **ran)
-        self._capture(task, sequences, progress)
+        self._capture(task, sequences, [best for _, best in free], progress)
         self._call("detach")
         spool.note(sequences=sequences)
 
@@ -223,24 +237,38 @@ class VllmEngine:
                 raise RuntimeError(reply["error"])
         return replies[0]["value"]
 
-    def _capture(self, task: Task, sequences: list[Sequence], progress: Progress) -> None:
+    def _capture(
+        self,
+        task: Task,
+        sequences: list[Sequence],
+        best: list[list[unhooked.Best]],
+        progress: Progress,
+    ) -> None:
         for run in range(task.repeats):
             step = 0
             for index, s in enumerate(sequences):
                 progress("recording", run * len(sequences) + index, task.repeats * len(sequences))
-                request = Request(index, list(s.prompt_ids), list(s.fed_ids), step, run, True)
+                request = Request(
+                    index, list(s.prompt_ids), list(s.fed_ids), step, run, True, best[index]
+                )
                 done = self._pass(request, task.new_tokens)
                 step = done["last_step"] + 1
                 if run:
                     continue
                 # Would the captured engine have said what the user's own settings said?
                 if (s.own_ids, s.free_ids) != (s.prompt_ids, s.fed_ids):
-                    own = Request(index, list(s.own_ids), list(s.free_ids), 0, 0, False)
+                    own = Request(
+                        index, list(s.own_ids), list(s.free_ids), 0, 0, False, best[index]
+                    )
                     done = self._pass(own, task.new_tokens)
-                sequences[index] = dataclasses.replace(s, surprise=max(done["gaps"], default=0.0))
+                sequences[index] = dataclasses.replace(
+                    s,
+                    surprise=max(done["gaps"], default=0.0),
+                    unhooked_error=max(done["errors"], default=None),
+                )
 
     def _pass(self, request: Request, new_tokens: int) -> Any:
         self._llm.reset_prefix_cache()
         self._call("start", **dataclasses.asdict(request))
-        unhooked.generate(self._llm, [request.prompt_ids], new_tokens)
+        unhooked.generate(self._llm, [request.prompt_ids], new_tokens, scored=False)
         return self._call("finish")

@@ -8,6 +8,7 @@ never on the model runner, which differs between devices and releases. They rely
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
@@ -16,10 +17,19 @@ import torch
 from torch import nn
 
 from workbench.base.errors import UsageError, suggest
+from workbench.config.paste.vocabulary import canonical
 from workbench.config.settings import Config
 from workbench.trace.schema import block_of
 
 _CPU_KV_BYTES = 2**29
+# Beside the engine's own arguments, a server has these. Older releases had flags for speculation.
+_COMPUTING = re.compile(r"VLLM_\w+|.*speculative.*|lora_modules|chat_template")
+_SERVING_ONLY = re.compile(
+    r"model|served_model_name|download_dir|trust_remote_code|hf_token|max_logprobs|swap_space"
+    r"|reasoning_.*|allowed_.*|use_tqdm.*|.*(_log|log_|metrics|traces|profil).*"
+    r"|(?!speculative|lora|kv_transfer|generation|override)\w+_config"
+    r"|VLLM_\w*(LOG|USAGE|HOST|PORT|KEY|CACHE_ROOT|TIMEOUT|MULTIPROC|MODELSCOPE|TRACK)\w*"
+)
 
 
 def needs_standins(config: Config) -> bool:
@@ -85,6 +95,30 @@ def engine_arguments(config: Config, standins: bool, longest: int) -> dict[str, 
         overrides = {**arguments.get("hf_overrides", {}), "num_hidden_layers": config.layers}
         arguments["hf_overrides"] = overrides
     return arguments
+
+
+def unapplied(config: Config) -> dict[str, str]:
+    """The settings that could change the output and did not take effect, each with the reason."""
+    from vllm import EngineArgs
+
+    known, given = (
+        {field.name for field in dataclasses.fields(EngineArgs)},
+        config.engine_arguments(),
+    )
+    found = {
+        name: "this release of vLLM has no such argument" for name in given if name not in known
+    }
+    for note in config.ignored:
+        typed = note.partition(" (")[0]
+        name = typed if typed.startswith("VLLM_") else canonical(typed).removeprefix("no_")
+        reaches_engine = name.partition(".")[0] in known or _COMPUTING.fullmatch(name)
+        if reaches_engine and not _SERVING_ONLY.fullmatch(name):
+            found[typed] = "it is not taken from a paste"
+    if given.get("enable_prefix_caching") and "--" in (
+        config.pasted or "--"
+    ):  # a log always has it
+        found["enable_prefix_caching"] = "the cache was emptied before each prompt, so none hit it"
+    return found
 
 
 def capture_overrides(arguments: dict[str, Any]) -> dict[str, Any]:

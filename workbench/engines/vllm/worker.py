@@ -109,7 +109,8 @@ class Worker(_Base):  # type: ignore[misc]
     def _finish(self) -> dict[str, Any]:
         assert self._capture is not None
         self._capture.spool.wait()
-        return {"last_step": self._capture.step, "gaps": self._capture.gaps}
+        capture = self._capture
+        return {"last_step": capture.step, "gaps": capture.gaps, "errors": capture.errors}
 
     def _detach(self) -> None:
         capture, self._capture = self._capture, None

@@ -1,0 +1,137 @@
+"""One task's passes over a torch model: the recorded ones, one without hooks, and a free one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from workbench.config.settings import Config
+from workbench.engines.generation import Batch, Generator, Ids
+from workbench.engines.interventions import find_modules
+from workbench.engines.stepping import takes_cache
+from workbench.engines.task import Progress, Task
+from workbench.engines.unhooked import LogitLog, eager
+from workbench.recorder.hooks import Recorder
+from workbench.recorder.operations import OperationWatcher
+from workbench.recorder.sink import Sink
+from workbench.recorder.tokenizers import Tokenizer, decode
+from workbench.trace.schema import Sequence, Step
+
+Generate = Callable[..., list[list[int]]]
+
+
+class Passes:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Config,
+        sink: Sink,
+        task: Task,
+        progress: Progress,
+        sequences: list[Sequence],
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.task, self.spool, self.progress = task, sink.spool, progress
+        self.sequences, self.tokenizer = sequences, tokenizer
+        self.where: tuple[str | None, int | None] = (None, None)  # of an exception
+        self.cached = config.cache and takes_cache(model)
+        size = (config.batch or len(sequences)) if takes_cache(model) else 1
+        self.groups = [range(len(sequences))[i : i + size] for i in range(0, len(sequences), size)]
+        self.recorder = Recorder(model, sink.spool, config.tp, sink)
+        self.watcher = OperationWatcher(model, find_modules(model, task.watch))
+        self.run_number = self.step_number = 0
+
+    def run(self, generator: Generator, as_the_user: Generator | None) -> None:
+        """`as_the_user` is given where hooks may change what the model computes."""
+        log = LogitLog()
+        with eager() if as_the_user else nullcontext():
+            chosen = self._record(generator, log if as_the_user else None)
+        if as_the_user:
+            chosen = self._without_hooks(as_the_user, log)
+        for batch, ids in zip(self._batches(), chosen):
+            own = [self.sequences[i].own_ids for i in batch.prompts]
+            if own != batch.ids or ids != self._fed(batch):  # forced tokens hid its own text
+                self.progress("generating freely", batch.number, len(self.groups))
+                ids = self._generate(as_the_user or generator)(replace(batch, ids=own), self.count)
+            self._update(batch, "free_ids", ids)
+
+    @property
+    def count(self) -> int:
+        return self.task.new_tokens
+
+    def _generate(self, generator: Generator) -> Generate:
+        return generator.cached if self.cached else generator.uncached
+
+    def _batches(self) -> list[Batch]:
+        return [
+            Batch(number, group, [self.sequences[i].prompt_ids for i in group])
+            for number, group in enumerate(self.groups)
+        ]
+
+    def _fed(self, batch: Batch) -> list[list[int]]:
+        return [list(self.sequences[i].fed_ids) for i in batch.prompts]
+
+    def _record(self, generator: Generator, log: LogitLog | None) -> list[list[list[int]]]:
+        """Gives, for each batch, what the model chose in the first run."""
+        generate, chosen = self._generate(generator), []
+        for run in range(self.task.repeats):
+            self.run_number, self.step_number = run, 0
+            for batch in self._batches():
+                forced: Ids | None = self._fed(batch)
+                if self.task.follow is None and run == 0:
+                    forced = None if self.cached else generate(batch, self.count)
+                generator.on_logits = log if run == 0 else None
+                ids = self._recorded(generate, batch, forced)
+                generator.on_logits = None
+                if run == 0:
+                    self._update(batch, "fed_ids", forced or ids)
+                    chosen.append(ids)
+        return chosen
+
+    def _without_hooks(self, generator: Generator, captured: LogitLog) -> list[list[list[int]]]:
+        generator.on_logits = unhooked = LogitLog()
+        chosen = []
+        for batch in self._batches():
+            self.progress("running without hooks", batch.number, len(self.groups))
+            chosen.append(self._generate(generator)(batch, self.count, self._fed(batch)))
+        generator.on_logits = None
+        self.sequences = captured.held_against(unhooked, self.sequences)
+        return chosen
+
+    def _recorded(self, generate: Generate, batch: Batch, forced: Ids | None) -> list[list[int]]:
+        try:
+            with ExitStack() as hooks:
+                if self.task.watch:
+                    hooks.enter_context(self.watcher)
+                hooks.enter_context(self.recorder)
+                return generate(batch, self.task.new_tokens, forced, self._begin)
+        except Exception:
+            self.where = (self.recorder.running, self.step_number - 1)
+            raise
+        finally:
+            if self.task.watch:
+                self.spool.note(operations=self.watcher.operations)
+
+    def _begin(self, step: Step) -> Step:
+        step = replace(step, index=self.step_number)
+        if self.run_number == 0:
+            self.spool.note(step=step)
+        per_run = len(self.groups) * (max(self.task.new_tokens, 1) if self.cached else 1)
+        done = self.run_number * per_run + self.step_number
+        self.progress("recording", done, per_run * self.task.repeats)
+        self.recorder.begin(step, self.run_number)
+        self.watcher.step = step.index
+        self.step_number += 1
+        return step
+
+    def _update(self, batch: Batch, name: str, values: Ids) -> None:
+        for index, ids in zip(batch.prompts, values):
+            changes: dict[str, Any] = {name: tuple(ids)}
+            if name == "free_ids":
+                changes["text"] = decode(ids, self.tokenizer)
+            self.sequences[index] = replace(self.sequences[index], **changes)
+        self.spool.note(sequences=self.sequences)

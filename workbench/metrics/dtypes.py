@@ -1,0 +1,46 @@
+"""What a dtype can hold, and which one a trace really computed in."""
+
+from __future__ import annotations
+
+from collections import Counter
+from weakref import WeakKeyDictionary
+
+import torch
+
+from workbench.trace.reader import Trace
+
+_TF32 = 2**-11  # its unit roundoff
+_COMPUTE_DTYPES: WeakKeyDictionary[Trace, str] = WeakKeyDictionary()
+
+
+def limits(dtype: str) -> torch.finfo:
+    value = getattr(torch, dtype, None)
+    is_float = isinstance(value, torch.dtype) and value.is_floating_point
+    return torch.finfo(value if is_float else torch.float32)  # type: ignore[arg-type]
+
+
+def unit_roundoff(dtype: str) -> float:
+    return float(limits(dtype).eps) / 2
+
+
+def compute_dtype(trace: Trace) -> str:
+    """What most leaves really returned, which under autocast is not what the weights are."""
+    if trace not in _COMPUTE_DTYPES:  # it is asked for once a weight
+        counts = Counter(
+            records[0].ran_in
+            for name, records in trace.sites.items()
+            if records[0].is_float and trace.modules[name].leaf
+        )
+        declared = trace.manifest.effective.get("dtype", "float32")
+        _COMPUTE_DTYPES[trace] = counts.most_common(1)[0][0] if counts else declared
+    return _COMPUTE_DTYPES[trace]
+
+
+def roundoff(trace: Trace) -> float:
+    tf32 = _TF32 if trace.manifest.effective.get("tf32") == "on" else 0.0
+    return max(unit_roundoff(compute_dtype(trace)), unit_roundoff("float32"), tf32)
+
+
+def is_fine(u: float) -> bool:
+    """Whether this is float32's roundoff, as opposed to a 16-bit one."""
+    return u < _TF32

@@ -1,0 +1,24 @@
+"""The faults that two traces prove by themselves."""
+
+from __future__ import annotations
+
+from workbench.metrics import jumps
+from workbench.metrics.findings import Finding
+from workbench.metrics.observation import Observation
+from workbench.metrics.question import different_inputs, lost_text
+from workbench.metrics.weights import differing_weights, unsound_weights
+
+
+def evident_faults(seen: Observation) -> list[Finding]:
+    """Wrong inputs, and weights that are wrong whatever the reference holds."""
+    found = []
+    for side, trace in seen.traces.items():
+        found += lost_text(trace, side) + unsound_weights(trace, side)
+    return found + different_inputs(seen.a, seen.b)
+
+
+def faults_of_b(seen: Observation) -> list[Finding]:
+    """With no weights at hand, A is the reference."""
+    if jumps.may_be_a_convention(seen):
+        return []
+    return differing_weights(seen.a, seen.b) or jumps.certain_jump(seen)

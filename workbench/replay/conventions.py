@@ -1,0 +1,103 @@
+"""A difference that is undone further on is a convention: permuted heads, a rescaled residual.
+
+A fault that merely does little harm also leaves the span around it nearly right. So the difference
+has to cancel: left to itself, it would have made the span wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from workbench.metrics import tolerances as t
+from workbench.metrics.divergence import Divergence
+from workbench.replay.judgement import Judgement
+from workbench.replay.replay import Replay
+from workbench.replay.states import enclosing
+from workbench.trace.schema import ROOT, is_within
+
+
+@dataclass(frozen=True)
+class Convention:
+    span: str
+    modules: tuple[str, ...]  # those inside it that differ from the reference
+    error: float  # what is left at its output, relative
+
+
+def find_conventions(replay: Replay, divergences: Mapping[str, Divergence]) -> list[Convention]:
+    """The innermost spans first. `divergences` only saves runs that could not succeed."""
+    left = [j for j in replay.judgements.values() if j.faulty]
+    left.sort(key=lambda judgement: judgement.first_fault()[0].record.order)
+    parents = [name for name in replay.judgements if not replay.trace.modules[name].leaf]
+    found: list[Convention] = []
+    for depth in sorted({_depth(name) for name in parents}, reverse=True) if left else ():
+        inside = {
+            span: [j for j in left if is_within(j.module, span)]
+            for span in parents
+            if _depth(span) == depth
+        }
+        inside = {
+            s: js for s, js in inside.items() if js and _is_worth_a_look(replay, s, js, divergences)
+        }
+        for group in replay.groups(list(inside)):
+            found += _cancelling(replay, {span: inside[span] for span in group})
+        left = [j for j in left if not any(j.module in c.modules for c in found)]
+    return found
+
+
+def _depth(name: str) -> int:
+    return name.count(".") + (name != ROOT)
+
+
+def _size(judgement: Judgement) -> float:
+    return max(judgement.error(), judgement.error("integer"))
+
+
+def _is_worth_a_look(
+    replay: Replay, span: str, inside: list[Judgement], divergences: Mapping[str, Divergence]
+) -> bool:
+    if span in divergences and divergences[span].median > t.WORTH_A_LOOK * max(map(_size, inside)):
+        return False
+    if len(inside) > 1:
+        return True
+    (lone,) = inside
+    is_next = span in (lone.module, enclosing(lone.module, replay.judgements))
+    return is_next and _size(lone) > t.ABSORBED * replay.measure.u and _is_steady(lone)
+
+
+def _is_steady(judgement: Judgement) -> bool:
+    """A convention holds in every step."""
+    return {m.record.step for m in judgement.faults()} == {
+        m.record.step for m in judgement.measured
+    }
+
+
+def _cancelling(replay: Replay, inside: dict[str, list[Judgement]]) -> list[Convention]:
+    spans = {span: replay.blank(span) for span in inside}
+    replay.second_look(list(spans.values()), spans)
+    right, doubtful = [], []
+    for name, span in spans.items():
+        smallest = min(map(_size, inside[name]))
+        if not span.measured or span.unknown:
+            continue
+        if smallest > t.ABSORBED * span.error() and all(map(_is_steady, inside[name])):
+            right.append(name)
+        elif len(inside[name]) > 1 and not span.faulty and smallest > t.CANCELS * span.error():
+            doubtful.append(name)
+    alone = _with_the_first_alone(replay, {name: inside[name][0] for name in doubtful})
+    right += [name for name in doubtful if alone[name] > t.CANCELS * spans[name].error()]
+    return [Convention(n, tuple(j.module for j in inside[n]), spans[n].error()) for n in right]
+
+
+def _with_the_first_alone(replay: Replay, firsts: dict[str, Judgement]) -> dict[str, float]:
+    """How wrong each span is if it takes its first differing tensor, and nothing undoes that."""
+    places = {j.first_fault()[0].record.key[1:] for j in firsts.values()}
+    errors = dict.fromkeys(firsts, 0.0)
+    calls = (
+        replay.expected(firsts, spans=firsts, held=lambda r: r.key[1:] in places) if firsts else []
+    )
+    for measured in (m for pairs in calls for m in replay.measure.floats(pairs)):
+        if measured.measure == "token":
+            name = measured.record.module
+            errors[name] = max(errors[name], float(measured.errors.max()))
+    return errors

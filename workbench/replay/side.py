@@ -1,0 +1,107 @@
+"""One run of one side, judged: a state for each site, and a finding for each faulty one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from workbench.metrics.divergence import Divergence
+from workbench.metrics.findings import Finding, SideName
+from workbench.metrics.nonfinite import NonFinite
+from workbench.replay.conventions import Convention, find_conventions
+from workbench.replay.faults import is_gathered, replay_findings
+from workbench.replay.reference import Reference
+from workbench.replay.replay import Replay
+from workbench.replay.states import CLEAN, FAULTY, Added, State, unjudged
+from workbench.trace.reader import Trace
+from workbench.trace.schema import PRIMARY, ROOT
+
+_WORST_FIRST = ("faulty", "unjudged", "clean")
+LEFT_OUT = unjudged("the filters left them out", "Capture with no --only-layers or --only-modules.")
+
+
+@dataclass(frozen=True)
+class Judged:
+    replays: list[Replay]  # one, or one for each rank
+    findings: list[Finding]
+    states: dict[str, State]  # of the sites that were not left to the span around them
+    added: dict[str, Added]
+    conventions: list[Convention]
+
+    def is_convention(self, module: str | None) -> bool:
+        return any(module in convention.modules for convention in self.conventions)
+
+
+def unreplayable(trace: Trace) -> State | None:
+    if trace.manifest.detail.level != "full" or "tokens" in trace.manifest.detail.filters:
+        return unjudged(
+            "it needs every token's values", "Capture with --level full and no --only-tokens."
+        )
+    if any(len(step.streams["decoder"].shape) != 2 for step in trace.manifest.steps):
+        why = "its engine runs sequences as one flat list of tokens"
+        return unjudged(why, "Record it with `workbench capture`.")
+    return None
+
+
+def judge_run(
+    reference: Reference,
+    side: SideName,
+    trace: Trace,
+    nonfinite: NonFinite,
+    divergences: Mapping[str, Divergence],
+    by_rank: bool,
+) -> Judged:
+    """`by_rank` is for ranks whose copies differ: each has had its own inputs."""
+    ranks: list[int | None] = [*range(trace.manifest.ranks)] if by_rank else [None]
+    replays = [Replay(reference, side, trace, nonfinite, rank) for rank in ranks]
+    for replay in replays:
+        replay.judge()
+    whole = not by_rank and replays[0].finite
+    conventions = find_conventions(replays[0], divergences) if whole else []
+    undone = {module for convention in conventions for module in convention.modules}
+    # What depends on something unrecorded can be cleared by a match, and not accused by a mismatch.
+    opaque = {name for name, module in trace.modules.items() if not module.replayable}
+    findings = [f for replay in replays for f in replay_findings(replay, undone | opaque)]
+    added: dict[str, Added] = {}
+    states: dict[str, State] = {}
+    for replay in replays:
+        for name, state in _states(replay, undone).items():
+            states[name] = min(
+                states.get(name, state), state, key=lambda s: _WORST_FIRST.index(s.name)
+            )
+            if name in replay.judgements:
+                ours = replay.judgements[name].added()
+                added[name] = max(added.get(name, ours), ours, key=lambda a: a.excess)
+    return Judged(replays, findings, states, added, conventions)
+
+
+def _states(replay: Replay, undone: set[str]) -> dict[str, State]:
+    trace, states = replay.trace, {}
+    weightless = {replay.recorded_ancestor(name): name for name in replay.weightless}
+    for name, module in trace.modules.items():
+        judgement = replay.judgements.get(name)
+        outputs = [r for r in trace.sites.get(name, []) if r.slot == PRIMARY]
+        reached = bool(outputs) and all(r.key in replay.pinned for r in outputs)
+        if trace.manifest.detail.filters and not module.replayable:
+            states[name] = LEFT_OUT
+        elif name in weightless:
+            why = "the reference has no weights for them"
+            states[name] = unjudged(
+                why, "Name the checkpoint with model=, or pass A as a live module."
+            )
+        elif judgement is None:
+            continue
+        elif judgement.faulty and is_gathered(replay, judgement):
+            why = "they mix the work of ranks that no longer agree"
+            states[name] = unjudged(why, "Mend the fault before them, and run again.")
+        elif judgement.faulty and name not in undone:
+            why = "they differ from the reference, and depend on something that was not recorded"
+            next_step = "Compare with the unfused or unquantised form of these modules."
+            states[name] = FAULTY if module.replayable else unjudged(why, next_step)
+        elif judgement.unknown:
+            states[name] = unjudged(judgement.unknown, "Look at it with result.inside().")
+        elif reached and not all(bool(replay.measure.counted(r).any()) for r in outputs[:1]):
+            states[name] = unjudged("an inf or NaN reached them", "Mend that, and run again.")
+        elif reached and (name != ROOT or len(outputs) >= len(trace.manifest.steps)):
+            states[name] = CLEAN
+    return states

@@ -1,0 +1,206 @@
+"""What is not accounted for, of the four things that `agree` needs: settings, inputs, the sum and
+sites. Each function is pure.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+
+from workbench.base.text import count, listing, module_name, percent
+from workbench.metrics import tolerances as t
+from workbench.metrics.findings import SideName, other_side
+from workbench.metrics.jumps import plain_bounds, within_rounding
+from workbench.metrics.observation import Observation
+from workbench.recorder.generation import QUANTISED_CACHE
+from workbench.replay.pair import Replayed
+from workbench.replay.states import State, enclosing
+from workbench.trace.reader import Trace
+from workbench.trace.schema import ROOT, TRAINING_MODE, block_of
+from workbench.verdict.rules import Gap
+
+States = Mapping[SideName, Mapping[str, State]]
+
+
+def find_gaps(seen: Observation, replayed: Replayed, states: States) -> list[Gap]:
+    """Those that matter come first."""
+    if seen.a.failed or seen.b.failed:
+        return list(_sites(seen, states))
+    gaps = [*_generation(seen), *_idle_differences(seen)]
+    for side, trace in seen.traces.items():
+        gaps += [
+            *_without_hooks(seen, replayed, side),
+            *_settings(seen, side),
+            *_unread(trace, side),
+        ]
+    gaps += [*_tokens(seen, replayed), *_the_sum(seen, replayed), *_sites(seen, states)]
+    return sorted(gaps, key=lambda gap: not gap.matters)
+
+
+def _generation(seen: Observation) -> Iterator[Gap]:
+    a, b = seen.a.manifest.model.generation, seen.b.manifest.model.generation
+    names = [] if a is None or b is None else [n for n in {**a, **b} if a.get(n) != b.get(n)]
+    if a is not None and b is not None and names:
+        values = [
+            f"{name} is {_shown(a.get(name))} in A and {_shown(b.get(name))} in B" for name in names
+        ]
+        why = (
+            f"{listing(values, 4)}, so their own generate can give other text; capture decodes "
+            "greedily"
+        )
+        yield Gap("generation settings", why, "Give both sides the same generation config.")
+    if any(QUANTISED_CACHE in (settings or {}).items() for settings in (a, b)):
+        why = "capture runs with an exact cache"
+        yield Gap(
+            "=".join(QUANTISED_CACHE), why, "Compare the text of generate with and without it."
+        )
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else json.dumps(value)[:40]
+
+
+def _idle_differences(seen: Observation) -> Iterator[Gap]:
+    """Settings that differ, and that this question gave no chance to act."""
+    differing = {s.name for s in seen.settings if s.group == "asked" and s.differs}
+    run = seen.b.manifest
+    if "batch" in differing and len(run.sequences) == 1:
+        yield Gap(
+            "batch",
+            "with one prompt, nothing was batched",
+            "Give two or more prompts, of unequal lengths.",
+        )
+    if "cache" in differing and run.detail.new_tokens < 2:
+        yield Gap("cache", "no step read from the KV cache", "Ask for two or more new tokens.")
+
+
+def _without_hooks(seen: Observation, replayed: Replayed, side: SideName) -> Iterator[Gap]:
+    manifest, sound = seen.traces[side].manifest, replayed.band.get(ROOT)
+    allowed = max(plain_bounds(seen.roundoff)[1], t.MARGIN * sound.worst if sound else 0)
+    # Large logits round coarsely, and so tip closer choices.
+    deficit = max(t.NOT_REPRODUCED, t.MARGIN * seen.roundoff * seen.ranges[side].site(ROOT).max_abs)
+    for index, sequence in enumerate(manifest.sequences):
+        error = sequence.unhooked_error or 0
+        if error > allowed or (sequence.unhooked_deficit or 0) > deficit:
+            changed = listing(manifest.detail.overrides) or "hooks on, and nothing compiled"
+            size = f"logits {percent(error)} off" if allowed < error < 1e29 else "other output than"
+            yield Gap(
+                f"{side.upper()} under its own settings",
+                f"for prompt {index} it gives {size} the captured run's, so the fault went away "
+                f"under capture (changed: {changed})",
+                "Switch off compilation, CUDA graphs and the rest one at a time, to learn "
+                "which it is.",
+            )
+            return
+
+
+def _settings(seen: Observation, side: SideName) -> Iterator[Gap]:
+    own, other = (seen.traces[s].manifest for s in (side, other_side(side)))
+    for name, why in own.detail.unapplied.items():
+        yield Gap(
+            f"{name} in {side.upper()}", why, "Compare the engine's own text with and without it."
+        )
+    if TRAINING_MODE in own.detail.overrides and TRAINING_MODE not in other.detail.overrides:
+        why = "its dropout is on, and capture switched that off"
+        yield Gap(f"{side.upper()}'s {TRAINING_MODE}", why, "Call model.eval().")
+    for label in own.labels:
+        if label.startswith("partial: "):  # the one-file recorder's
+            why, step = (
+                label.removeprefix("partial: "),
+                "Record a greedy generate, from an empty cache.",
+            )
+            yield Gap(f"part of {side.upper()}'s run", why, step, matters=False)
+
+
+def _unread(trace: Trace, side: SideName) -> Iterator[Gap]:
+    """A spare head does no harm. A tensor of a module that ran, or of its stack, may."""
+    names = trace.manifest.model.unread_weights
+    stacks = {module.stack for module in trace.modules.values()} - {None}
+    stacks |= {stack.partition(".")[2] for stack in stacks if stack}  # stored with no prefix
+    near = [n for n in names if block_of(n)[0] in stacks or n.rpartition(".")[0] in trace.sites]
+    if names:
+        yield Gap(
+            f"{count(len(names), 'tensor')} of {side.upper()}'s checkpoint "
+            f"({listing(near or names, 3)})",
+            "the loader did not read them",
+            "Run `workbench check`, and see that config.json describes these weights.",
+            matters=bool(near),
+        )
+
+
+def _tokens(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
+    if seen.harm is None:
+        why = "the sides have none in common"
+        yield Gap("the logits", why, "Record both with the same head, on the same tokens.")
+        return
+    if seen.alignment.parted and not replayed.is_complete(seen):
+        why = "the sides were fed different tokens from there on, and have no replay"
+        where = listing(
+            f"prompt {p} from position {at}" for p, at in sorted(seen.alignment.parted.items())
+        )
+        yield Gap(where, why, "Capture one side with --follow.")
+    if any("tokens" in trace.manifest.detail.filters for trace in seen.traces.values()):
+        why = (
+            "they were not recorded, and the text is "
+            f"{'the same' if seen.harm.same_text else 'different'}"
+        )
+        yield Gap(
+            "the positions outside --only-tokens",
+            why,
+            "Capture all tokens.",
+            not seen.harm.same_text,
+        )
+
+
+def _the_sum(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
+    for side, drift in replayed.drifts.items():
+        if not drift.adds_up:
+            own, sound = drift.own, drift.sound
+            yield Gap(
+                f"{side.upper()}'s divergence",
+                f"no one module is wrong, yet its logits are {percent(own.median)} off for "
+                "the median "
+                f"token and {percent(own.worst)} for the worst, where rounding gives "
+                f"{percent(sound.median)} and {percent(sound.worst)}",
+                "Run it in a wider dtype, where a smaller fault stands out.",
+            )
+    for side in replayed.unsteady:
+        why = "they differ from the first by more than rounding, and have no replay"
+        yield Gap(
+            f"{side.upper()}'s later runs",
+            why,
+            "Repeat this at the full level, with the checkpoint.",
+        )
+    for check in replayed.unfinished:
+        yield Gap(
+            check.name.lower(), check.detail, "This is a limit of the workbench: please report it."
+        )
+
+
+def _sites(seen: Observation, states: States) -> Iterator[Gap]:
+    """An unjudged site does not matter if A vouches for it: the two sides are within rounding of
+    each other everywhere, that site or a span around it included.
+    """
+    close = seen.harm is not None and within_rounding(seen)
+    groups: dict[tuple[State, tuple[str, ...]], list[str]] = {}
+    for side, trace in seen.traces.items():
+        names: dict[State, list[str]] = {}
+        for name in (name for name in trace.sites if states[side][name].name == "unjudged"):
+            names.setdefault(states[side][name], []).append(name)
+        for state, sites in names.items():
+            groups.setdefault((state, tuple(sites)), []).append(side.upper())
+    for (state, members), sides in groups.items():
+        everything = all(
+            len(seen.traces[s].sites) == len(members) for s in seen.traces if s.upper() in sides
+        )
+        subject = (
+            f"{count(len(members), 'site')} of {listing(sides)} "
+            f"({listing(map(module_name, members), 3)})"
+        )
+        matched = (n in seen.divergences or enclosing(n, seen.divergences) for n in members)
+        yield Gap(
+            f"every site of {listing(sides)}" if everything else subject,
+            f"there was no replay ({state.why})" if everything else state.why,
+            state.next_step,
+            matters=not (close and all(matched)),
+        )
