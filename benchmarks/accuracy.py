@@ -18,12 +18,13 @@ import workbench as wb
 from benchmarks.baselines import RULES, first_flagged
 from benchmarks.cases import NEW_TOKENS, Built, Case, fault_cases, healthy_cases
 from benchmarks.engine_cases import engine_cases
+from benchmarks.kinds import GAP, kind_cases
 from benchmarks.models import prompts, variant
 from benchmarks.parts import Parts, change_output
 from workbench.metrics.tolerances import MARGIN
 from workbench.runner.progress import listener
 
-TARGET = 0.95
+TARGET = 0.99  # of the faults whose module can be proved
 WORKBENCH = "workbench"
 TWO_STEPS = "workbench, fingerprints first"
 _LADDER = (0.05, 0.03, 0.02, 0.01, 0.005, 0.003, 0.002, 0.001, 1e-4, 1e-5, 5e-6, 3e-6, 1e-6)
@@ -36,6 +37,8 @@ class Score:
     held_out: bool
     healthy: bool
     right: dict[str, bool]  # per method: the exact module of a fault, or silence on a healthy pair
+    status: str
+    locatable: bool  # a fault whose module can be proved
     right_kind: bool
     right_explanation: bool | None
     ratio: float  # error over max(yardstick, floor): the culprit's, or a healthy pair's largest
@@ -44,14 +47,14 @@ class Score:
 
 
 def all_cases(seed: int) -> list[Case]:
-    return [*fault_cases(seed), *healthy_cases(seed), *engine_cases()]
+    return [*fault_cases(seed), *healthy_cases(seed), *kind_cases(), *engine_cases()]
 
 
 def two_steps(built: Built) -> tuple[str, str | None]:
     """Fingerprints first. Then, if they point somewhere, a full capture of only those layers."""
     options = {"new_tokens": NEW_TOKENS, **built.options}
     first = wb.compare(built.a, built.b, level="fingerprint", **options)
-    layers = first._case.evidence.closer_look
+    layers = first._comparison.evidence.closer_look
     second = wb.compare(built.a, built.b, only_layers=layers, **options) if layers else first
     # An alarm at either step counts against a healthy pair.
     alarmed = [r for r in (second, first) if r.verdict.status in ("collapse", "diverge")]
@@ -63,18 +66,20 @@ def score(case: Case, with_two_steps: bool = True) -> Score:
     built = case.build()
     result = wb.compare(built.a, built.b, **{"new_tokens": NEW_TOKENS, **built.options})
     verdict, table = result.verdict, result.table.set_index("module")
-    named = first_flagged(result.trace_a, result.trace_b)
+    named = {} if case.logic else first_flagged(result.trace_a, result.trace_b)
     ratios = [MARGIN * table[f"added_{side}"] / table[f"allowed_{side}"] for side in "ab"]
     if case.kind is None:
-        right = {WORKBENCH: verdict.status == "agree"} | {r: named[r] is None for r in RULES}
+        right = {WORKBENCH: verdict.status == "agree"} | {r: named[r] is None for r in named}
         ratio = max(float(column.fillna(0).max()) for column in ratios)
+    elif case.kind == GAP:
+        right, ratio = {WORKBENCH: verdict.status != "agree"}, float("nan")
     else:
         found = verdict.status in ("collapse", "diverge") and verdict.side == "b"
         right = {WORKBENCH: found and verdict.module == built.culprit}
-        right |= {rule: named[rule] is not None and named[rule] == built.culprit for rule in RULES}
+        right |= {rule: named[rule] is not None and named[rule] == built.culprit for rule in named}
         by_replay = result.findings and result.findings[0].error and not result.findings[0].birth
         ratio = float(ratios[1].get(built.culprit, 0)) if by_replay else float("nan")
-    if with_two_steps and not isinstance(built.a, wb.Trace):
+    if with_two_steps and not case.logic and not isinstance(built.a, wb.Trace):
         status, module = two_steps(built)
         alarmed = status in ("collapse", "diverge")
         right[TWO_STEPS] = alarmed and module == built.culprit if case.kind else not alarmed
@@ -84,10 +89,12 @@ def score(case: Case, with_two_steps: bool = True) -> Score:
         held_out=case.held_out,
         healthy=case.kind is None,
         right=right,
-        right_kind=verdict.kind == case.kind,
+        status=verdict.status,
+        locatable=case.kind not in (None, GAP),
+        right_kind=case.kind in (verdict.kind, GAP),
         right_explanation=case.explanation in verdict.summary if case.explanation else None,
         ratio=ratio,
-        kl=result.harm.kl if result.harm else float("nan"),
+        kl=result.harm.kl_worst if result.harm else float("nan"),
         summary=f"{verdict.status}, {verdict.kind}: {verdict.summary}",
     )
 
@@ -111,16 +118,28 @@ def _share(flags: Iterable[bool | None]) -> str:
     return f"{sum(known)} of {len(known)}"
 
 
+def counts(scores: list[Score]) -> dict[str, list[bool]]:
+    """The three ways to be wrong. The target for each is none."""
+    faults, healthy = ([s.status for s in scores if s.healthy == flag] for flag in (False, True))
+    return {
+        "Wrong `agree`": [status == "agree" for status in faults],
+        "False alarms": [status not in ("agree", "inconclusive") for status in healthy],
+        "`inconclusive` on healthy pairs": [status == "inconclusive" for status in healthy],
+    }
+
+
 def tables(scores: list[Score]) -> str:
     parts = {"held out": True, "fit": False}
     groups = {p: [s for s in scores if s.held_out == held] for p, held in parts.items()}
     heads = [f"{what}, {part}" for part in parts for what in ("Exact module", "False alarms")]
-    lines = [f"| Method | {' | '.join(heads)} |", "|---|---|---|---|---|"]
+    lines = [f"| {' | '.join(counts(scores))} |", "|---|---|---|"]
+    lines += [f"| {' | '.join(map(_share, counts(scores).values()))} |", ""]
+    lines += [f"| Method | {' | '.join(heads)} |", "|---|---|---|---|---|"]
     for method in dict.fromkeys(method for s in scores for method in s.right):
         cells = []
         for group in groups.values():
             tried = [s for s in group if method in s.right]
-            cells.append(_share(s.right[method] for s in tried if not s.healthy))
+            cells.append(_share(s.right[method] for s in tried if s.locatable))
             cells.append(_share(not s.right[method] for s in tried if s.healthy))
         lines.append(f"| {method} | {' | '.join(cells)} |")
     lines += [
@@ -130,12 +149,12 @@ def tables(scores: list[Score]) -> str:
         "|---|---|---|---|---|---|",
     ]
     for part, group in groups.items():
-        faults, healthy = ([s for s in group if s.healthy == flag] for flag in (False, True))
+        faults, healthy = [s for s in group if s.locatable], [s for s in group if s.healthy]
         caught = [s.ratio for s in faults if s.right[WORKBENCH] and s.ratio > MARGIN]
         cells = [
             _share(s.right_kind for s in faults),
             _share(s.right_explanation for s in faults),
-            f"{max((s.ratio for s in healthy), default=0):.2f}",
+            f"{max((s.ratio for s in healthy if s.model != 'kinds'), default=0):.2f}",
             f"{min(caught, default=0):.1f}",
             f"{max((s.kl for s in healthy if 'fp8' not in s.name), default=0):.3f}",
         ]
@@ -144,10 +163,9 @@ def tables(scores: list[Score]) -> str:
 
 
 def meets_targets(scores: list[Score]) -> bool:
-    for held_out in (True, False):
-        faults = [s.right[WORKBENCH] for s in scores if not s.healthy and s.held_out == held_out]
-        if sum(faults) < TARGET * len(faults):
-            return False
+    exact = [s.right[WORKBENCH] for s in scores if s.locatable]
+    if any(map(any, counts(scores).values())) or sum(exact) < TARGET * len(exact):
+        return False
     return all(ok for s in scores if s.healthy for m, ok in s.right.items() if m not in RULES)
 
 

@@ -394,6 +394,13 @@ def branch_halved_behind_a_massive_channel(dtype: Any) -> Built:
 
 
 @both("arithmetic")
+def mlp_doubled_behind_a_massive_channel(dtype: Any) -> Built:
+    a, b = massive(dtype, 20000)
+    change_output(b.get_submodule(MLP), lambda y: 2 * y)
+    return asked(a, b, MLP)
+
+
+@both("arithmetic")
 def embedding_wrong_behind_a_massive_channel(dtype: Any) -> Built:
     a, b = massive(dtype, 2000)
     change_output(b.model.embed_tokens, lambda y: y.where(y.abs() > 100, 0.8 * y))

@@ -13,8 +13,7 @@ CASES = [
         marks=[pytest.mark.slow]
         * (
             "compiled" in name
-            or (name.endswith("32")
-            and name.replace("float32", "bfloat16") in KINDS)
+            or (name.endswith("32") and name.replace("float32", "bfloat16") in KINDS)
         ),
     )
     for name, case in KINDS.items()

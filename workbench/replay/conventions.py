@@ -6,6 +6,7 @@ has to cancel: left to itself, it would have made the span wrong.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -75,18 +76,21 @@ def _is_steady(judgement: Judgement) -> bool:
 def _cancelling(replay: Replay, inside: dict[str, list[Judgement]]) -> list[Convention]:
     spans = {span: replay.blank(span) for span in inside}
     replay.second_look(list(spans.values()), spans)
-    right, doubtful = [], []
-    for name, span in spans.items():
-        smallest = min(map(_size, inside[name]))
-        if not span.measured or span.unknown:
-            continue
-        if smallest > t.ABSORBED * span.error() and all(map(_is_steady, inside[name])):
+    errors = {
+        n: max(float(m.errors.max()) for m in s.measured) for n, s in spans.items() if s.measured
+    }
+    right, needs = [], {}
+    for name in (name for name in errors if not spans[name].unknown):
+        ratio = min(map(_size, inside[name])) / max(errors[name], sys.float_info.min)
+        # An epsilon that is not rescaled with the rest leaves a little more than rounding.
+        needed = t.ABSORBED if spans[name].faulty else t.CANCELS
+        if not spans[name].faulty and ratio > t.ABSORBED and all(map(_is_steady, inside[name])):
             right.append(name)
-        elif len(inside[name]) > 1 and not span.faulty and smallest > t.CANCELS * span.error():
-            doubtful.append(name)
-    alone = _with_the_first_alone(replay, {name: inside[name][0] for name in doubtful})
-    right += [name for name in doubtful if alone[name] > t.CANCELS * spans[name].error()]
-    return [Convention(n, tuple(j.module for j in inside[n]), spans[n].error()) for n in right]
+        elif len(inside[name]) > 1 and ratio > needed:
+            needs[name] = needed * errors[name]
+    alone = _with_the_first_alone(replay, {name: inside[name][0] for name in needs})
+    right += [name for name in needs if alone[name] > needs[name]]
+    return [Convention(n, tuple(j.module for j in inside[n]), errors[n]) for n in right]
 
 
 def _with_the_first_alone(replay: Replay, firsts: dict[str, Judgement]) -> dict[str, float]:
@@ -97,7 +101,6 @@ def _with_the_first_alone(replay: Replay, firsts: dict[str, Judgement]) -> dict[
         replay.expected(firsts, spans=firsts, held=lambda r: r.key[1:] in places) if firsts else []
     )
     for measured in (m for pairs in calls for m in replay.measure.floats(pairs)):
-        if measured.measure == "token":
-            name = measured.record.module
-            errors[name] = max(errors[name], float(measured.errors.max()))
+        name = measured.record.module
+        errors[name] = max(errors[name], float(measured.errors.max()))
     return errors

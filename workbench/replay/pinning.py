@@ -4,6 +4,7 @@ place of the computed one. Each module thus works on exactly the input that it h
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -202,6 +203,10 @@ class PinnedRun:
             if record is None or not is_activation(slot, tensor) or record.owner not in self._known:
                 return tensor
             pins, judged = not call.free or self.held(record), self._is_judged(record.owner)
+            if not pins and tensor.dtype == torch.float64:
+                # A float64 mask is -inf to a float32 softmax. Its NaN would spread from padded
+                # rows.
+                tensor = tensor.nan_to_num(0.0, math.inf, -math.inf)
             if not (pins or judged):
                 return tensor
             if self._versions_hold and getattr(tensor, "pinned_as", None) == (
