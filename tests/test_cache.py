@@ -175,3 +175,12 @@ def test_a_bad_limit_is_a_usage_error(runs, monkeypatch):
     monkeypatch.setenv("WORKBENCH_CACHE_GIB", "lots")
     with pytest.raises(wb.UsageError, match="WORKBENCH_CACHE_GIB"):
         runs()
+
+
+def test_an_edit_to_the_tokenizer_that_an_argument_names_changes_the_key(side, tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "words")
+    named = side_of(side.config.replace(args={"tokenizer": str(tmp_path / "words")}))
+    before = cache.key(named, TASK)
+    with (tmp_path / "words" / "tokenizer.json").open("a") as file:
+        file.write("\n")
+    assert before not in (None, cache.key(named, TASK))

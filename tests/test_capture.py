@@ -1,18 +1,26 @@
 import copy
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 import workbench as wb
 from benchmarks.models import TINY, TRAINED, base, prompts, variant
 from tests.conftest import IDS, save
 from workbench.checkpoint.locate import folder_at_hand
+from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
 from workbench.engines import tokens
+from workbench.engines.devices import require_device
+from workbench.engines.stepping import prefill_rows
 from workbench.recorder.modules import hookable
+from workbench.recorder.sink import Sink
+from workbench.trace.archive import read_journal
+from workbench.trace.schema import Step
+from workbench.trace.spool import Spool
 
 MODELS = [*TINY, *(pytest.param(name, marks=pytest.mark.slow) for name in TRAINED)]
 
@@ -177,3 +185,88 @@ def test_a_live_modules_tokenizer_is_loaded_once_and_again_when_it_changes(tmp_p
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
     assert ids() == before[::-1]
+
+
+def with_a_vision_tower(family, **own):
+    text = base("llama").config.to_dict()
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
+    text = {key: text[key] for key in (*sizes, "num_attention_heads", "num_key_value_heads")}
+    vision = {**dict.fromkeys(sizes[1:3], 32), "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 32, "patch_size": 8}
+    config = AutoConfig.for_model(
+        family, text_config=text, vision_config=vision, tie_word_embeddings=False, **own
+    )
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
+    for weight in (weight for weight in model.parameters() if weight.ndim == 2):
+        weight.data.normal_(0, 0.125)
+    return model
+
+
+OTHERS = {
+    **{
+        name: partial(tiny_model, name)
+        for name in ("gpt2", "gpt_neox", "gpt_oss", "qwen2", "qwen3_moe")
+    },
+    "glm4_moe": partial(tiny_model, "glm4_moe", n_routed_experts=8),
+    "llama4_text": partial(tiny_model, "llama4_text", intermediate_size_mlp=128),
+    "gemma3": partial(with_a_vision_tower, "gemma3", mm_tokens_per_image=4),
+    "mistral3": partial(with_a_vision_tower, "mistral3"),
+}
+
+
+@pytest.mark.parametrize("name", [*TINY, *OTHERS])
+def test_stepping_a_padded_batch_gives_the_tokens_of_generate(name):
+    model = OTHERS[name]() if name in OTHERS else base(name)
+    trace = wb.capture(model, prompts=IDS, new_tokens=4, only_layers=0)
+    options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    for sequence in trace.manifest.sequences:
+        ids = torch.tensor([sequence.prompt_ids])
+        generated = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        assert list(sequence.free_ids) == generated[0, -4:].tolist()
+
+
+@pytest.mark.parametrize("level", ["full", "fingerprint"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("lazy", marks=pytest.mark.slow)])
+def test_an_alias_is_decided_by_the_values(device, level, tmp_path):
+    """The second device stands for CUDA, whose tensors are compared once they reach the host."""
+    require_device(device)
+    sink = Sink(Spool(tmp_path), level)
+    sink.begin(Step(0, 0, {"decoder": prefill_rows([0], [[1, 2]], 0, True)}))
+    place = {"module": "m", "call": 0, "io": "out", "slot": "0", "step": 0, "parent": None}
+    kept = None
+    for value in (1.0, 1.0, 2.0, 2.0):
+        tensor = torch.full((1, 2, 32), value).to(device)
+        kept = sink.keep(tensor, kept, **place, stream="decoder", axes=(0, 1), shard=None)
+        sink.spool.flush()
+    sink.spool.close()
+    journal = read_journal(tmp_path, 0)
+    keys = [record["data"] for record in journal["tensors"]]
+    assert keys[0] == keys[1] != keys[2] == keys[3] and len(journal["chunks"]) == 2
+
+
+def test_a_live_model_is_held_against_the_revision_that_it_was_loaded_from(tmp_path, monkeypatch):
+    repository, commits = tmp_path / "models--org--tiny", {"a" * 40: 0, "b" * 40: 1}
+    for commit, seed in commits.items():
+        tiny_model("llama", seed).save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("b" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    model = tiny_model("llama", 0)
+    model.name_or_path, model.config._commit_hash = "org/tiny", "a" * 40
+    result = wb.audit(model, prompts=IDS, new_tokens=1, tokenizer=byte_tokenizer())
+    assert (result.verdict.status, result.trace_b.manifest.model.revision) == ("agree", "a" * 40)
+    assert wb.audit(result.trace_b).verdict.status == "agree"
+
+
+@pytest.mark.parametrize(
+    ("template", "status"),
+    [("m.content", "agree"), ("m.content if m.role == 'user'", "diverge")],
+)
+def test_a_chat_template_that_drops_a_message_is_a_fault_of_the_inputs(template, status):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ " + template + " }}{% endfor %}"
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    model = base("llama")
+    verdict = wb.compare(model, model, prompts=[chat], tokenizer=tokenizer, new_tokens=1).verdict
+    assert (verdict.status, verdict.kind) == (status, None if status == "agree" else "inputs")

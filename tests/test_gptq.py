@@ -155,3 +155,13 @@ def test_partial_sums_in_16_bits_can_overflow_where_the_total_does_not():
     x = torch.cat([torch.full((1, 256), 300.0), torch.full((1, 256), -300.0)], 1)
     narrow, wide, pieces, peak = split_sum(x, torch.ones(1, 512), torch.zeros(1).long(), 1, sms=4)
     assert (narrow.item(), wide.item(), pieces, peak) == (float("inf"), 0, 4, 76800)
+
+
+@slow
+def test_settings_in_their_own_file_alone_still_load_the_weights(small, tmp_path):
+    shutil.copytree(small[0], tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = wb.compare(small[1], f"model={tmp_path},kernel=gptq_torch,dtype=fp16")
+    assert (result.verdict.status, result.table.error.max(), result.gaps) == ("agree", 0, [])

@@ -34,3 +34,34 @@ def test_a_folder_imports_only_from_those_above_it():
 
 def test_every_public_name_is_a_class_or_a_function():
     assert all(callable(getattr(wb, name)) for name in [*wb.__all__, *wb.__all__])
+
+
+def constants(*folders):
+    for path in (p for folder in folders for p in (ROOT / "workbench").glob(f"{folder}.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Constant):
+                yield path.relative_to(ROOT / "workbench").as_posix(), node.value
+
+
+def test_every_threshold_of_the_analysis_is_in_one_file():
+    """What is left is zero, one, the median's quantile, or a guard against dividing by zero or by
+    infinity.
+    """
+    found = constants("metrics/*", "replay/*", "verdict/*", "explain/*", "search/cure")
+    numbers = [
+        (name, x)
+        for name, x in found
+        if isinstance(x, float) and 1e-6 < x < 1e9 and x not in (0.5, 1)
+    ]
+    assert {name for name, _ in numbers} == {"metrics/tolerances.py"}, numbers
+
+
+def test_engines_and_formats_are_known_by_name_only_at_home():
+    names = {}
+    for name, value in constants("**/*"):
+        if value in ("vllm", "gptqmodel", "qweight"):
+            names.setdefault(value, set()).add(name.rpartition("/")[0])
+    assert names["vllm"] == {"config", "config/paste", "engines/vllm"}
+    assert names["gptqmodel"] == {"engines/gptqmodel"}
+    # `check` describes GPTQ's own tensors, and `rtn` writes them.
+    assert names["qweight"] == {"formats", "check", "checkpoint", "engines/vllm"}

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import workbench as wb
-from workbench.config.prompts import check_prompts
+from workbench.config.prompts import MOST_PROMPTS, check_prompts
 
 TEXTS = ["Caf\u00e9, then tea", "[1] \u65e5\u672c\u8a9e"]
 MIXED = [TEXTS[0], [3, 4], [{"role": "user", "content": "hi"}]]
@@ -54,6 +54,9 @@ def test_common_shapes(tmp_path, name, content, prompts):
         ("p.json", '[{"role": "User ", "content": "a"}]', "the role 'User '"),
         ("p.json", '[{"role": null, "content": "a"}]', "the role None"),
         ("p.jsonl", '{"question": "a"}', "prompt 0 is not text"),
+        ("p.CSV", "id,prompt\n1,a", "tables are not read"),
+        ("p.jsonl", '{"prompt": "a", "images": ["x.png"]}', "not text .images"),
+        pytest.param("p.txt", "a\n" * (MOST_PROMPTS + 1), "limit of 4,096", id="many"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, name, content, message):
@@ -70,3 +73,21 @@ def test_a_missing_file_is_refused(tmp_path):
 def test_bad_prompts_are_refused(prompts):
     with pytest.raises(wb.UsageError):
         check_prompts(prompts)
+
+
+def test_a_huge_file_is_refused_without_being_read(tmp_path):
+    with (tmp_path / "p.txt").open("wb") as file:
+        file.truncate(2**40)  # sparse
+    with pytest.raises(wb.UsageError, match="limit of 8 MiB"):
+        wb.read_prompts(tmp_path / "p.txt")
+
+
+@pytest.mark.parametrize(
+    "part",
+    [{"type": "image", "path": "x.png"}, {"type": "image_url", "image_url": {}}, {"audio": "x"}],
+)
+def test_a_part_that_would_not_reach_the_model_is_refused(part):
+    text = {"type": "text", "text": "What is it?"}
+    assert check_prompts([[{"role": "user", "content": [text]}]])
+    with pytest.raises(wb.UsageError, match="not text"):
+        check_prompts([[{"role": "user", "content": [part, text]}]])

@@ -261,3 +261,9 @@ def test_the_shipped_pair_needs_no_download():
     verdict = wb.compare(a, b, replay=False).verdict
     assert (verdict.status, verdict.kind, verdict.side) == ("collapse", "overflow", "b")
     assert verdict.module.endswith(".attention")
+
+
+def test_a_safetensors_file_is_called_what_it_is(checkpoint):
+    with pytest.raises(wb.UsageError, match="is a safetensors file") as refusal:
+        wb.Trace(f"{checkpoint}/model.safetensors")
+    assert "truncated" not in str(refusal.value)

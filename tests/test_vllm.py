@@ -20,6 +20,7 @@ WIDE = {"hidden_size": 128, "head_dim": 32}
 
 def agrees(result):
     assert result.verdict.status == "agree", result
+    assert any(check.name == "B without hooks" for check in result.checks)
     assert all(check.ran for check in result.checks if "replay" in check.name)
     assert any("stand-ins" in label for label in result.verdict.labels) != torch.cuda.is_available()
 
@@ -107,3 +108,14 @@ def test_a_misshapen_fused_tensor_is_named(tmp_path):
     assert name in verdict.summary
     assert "352" in verdict.summary
     assert "weight_loader" in result.trace_b.manifest.outcome.traceback
+
+
+def test_a_pasted_flag_that_did_not_take_effect_is_a_gap(one_rank):
+    """A flag of another release is dropped, which takes the worker knowing that this is a paste."""
+    flags = "--dtype float32 --calculate-kv-scales --enable-lora --port 1 --served-model-name m"
+    result = wb.compare(one_rank[""], f"vllm serve {checkpoint('llama')} {flags}")
+    assert result.verdict.status == "inconclusive", result
+    assert [gap.subject for gap in result.gaps] == [
+        "calculate_kv_scales in B",
+        "--enable-lora in B",
+    ]

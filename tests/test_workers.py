@@ -17,7 +17,7 @@ import pytest
 import workbench as wb
 from benchmarks.models import base, variant
 from benchmarks.planting import planted_trace, with_fault
-from tests.conftest import IDS, save
+from tests.conftest import IDS, ROOT, save
 from workbench.runner.progress import progress_bar
 
 slow = pytest.mark.slow
@@ -219,3 +219,14 @@ def test_bisect_names_the_setting_that_matters(tmp_path):
     )
     assert found.settings == ("dtype",)
     assert "dtype=float16" in found.summary
+
+
+@slow
+def test_a_reader_that_stops_early_costs_no_file(tmp_path):
+    sides = [ROOT / "data" / f"pythia-{dtype}.zip" for dtype in ("fp32", "fp16")]
+    words = ["compare", "--a", sides[0], "--b", sides[1], "--json", tmp_path / "r.json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([sys.executable, "-m", "workbench", *words], **pipes) as command:
+        command.stdout.close()
+    assert command.returncode == 1
+    assert json.loads((tmp_path / "r.json").read_text())["verdict"]["status"] == "collapse"

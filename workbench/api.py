@@ -14,7 +14,7 @@ from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, writable
 from workbench.checkpoint.architecture import require_same_architecture
 from workbench.config.prompts import Prompts
-from workbench.config.selection import Spans, check_level, read_filters
+from workbench.config.selection import Filters, Spans, check_level, read_filters
 from workbench.engines.devices import require_device
 from workbench.engines.stepping import input_device
 from workbench.engines.task import Task
@@ -56,7 +56,9 @@ def compare(
     A side is a `Config`, pairs such as "dtype=fp16", a `Trace` or its path, or a live module.
     With `repeats` above 1, each side runs that many times and is also compared with itself.
     """
-    task = _task(prompts, new_tokens, repeats, level, only_layers, only_modules, only_tokens)
+    task = _task(
+        prompts, new_tokens, repeats, level, read_filters(only_layers, only_modules, only_tokens)
+    )
     side_a, side_b = read_sides([a, b], model, tokenizer)
     device = _replay_device(replay_device, side_a, side_b)
     traces = record_pair(side_a, side_b, task, prompts is not None)
@@ -79,7 +81,9 @@ def audit(
     replay_device: str | None = None,
 ) -> Result:
     """Compare one side, as B, with its own checkpoint in float32."""
-    task = _task(prompts, new_tokens, repeats, level, only_layers, only_modules, only_tokens)
+    task = _task(
+        prompts, new_tokens, repeats, level, read_filters(only_layers, only_modules, only_tokens)
+    )
     (side_b,) = read_sides([side], model, tokenizer)
     device = _replay_device(replay_device, side_b)
     side_b.outline()
@@ -110,7 +114,9 @@ def capture(
     Without `out`, the trace lives in a temporary file for as long as the object does. A run that
     fails still gives a trace: see `Trace.failed`.
     """
-    task = _task(prompts, new_tokens, repeats, level, only_layers, only_modules, only_tokens)
+    task = _task(
+        prompts, new_tokens, repeats, level, read_filters(only_layers, only_modules, only_tokens)
+    )
     if out is not None:
         writable(out)
     leaders = [] if follow is None else [follow if isinstance(follow, Trace) else Path(follow)]
@@ -176,9 +182,11 @@ def what_if(
     return pd.DataFrame(map(dataclasses.asdict, risks))
 
 
-def _task(prompts: Any, new_tokens: Any, repeats: Any, level: Any, *only: Any) -> Task:
+def _task(
+    prompts: Prompts | None, new_tokens: int, repeats: int, level: str, filters: Filters
+) -> Task:
     task = first_task(prompts, new_tokens, repeats)
-    return dataclasses.replace(task, level=check_level(level), filters=read_filters(*only))
+    return dataclasses.replace(task, level=check_level(level), filters=filters)
 
 
 def _replay_device(name: str | None, *sides: Side) -> torch.device:

@@ -47,7 +47,7 @@ class Scrubber:
     def text(self, text: str) -> str:
         return self._home.sub("~", self.secrets(text))
 
-    def data(self, value: Any) -> Any:
+    def data(self, value: object) -> Any:
         """Scrub every string in a JSON-like value."""
         if isinstance(value, str):
             return self.text(value)

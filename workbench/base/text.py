@@ -43,7 +43,7 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def strict_json(value: Any) -> Any:
+def strict_json(value: object) -> Any:
     """Spell inf and NaN as strings, since JSON has no numbers for them."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)

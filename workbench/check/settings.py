@@ -37,7 +37,7 @@ def check_settings(inventory: Inventory) -> Iterator[CheckFinding]:
         yield from _token(files, role, dimension(inventory.config, "vocabulary"))
 
 
-def _table(value: Any) -> dict[str, Any]:
+def _table(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 

@@ -18,7 +18,7 @@ _SPELLINGS = {
 }
 
 
-def dimension(config: Mapping[str, Any], name: str) -> int | None:
+def dimension(config: Mapping[str, object], name: str) -> int | None:
     text = config.get("text_config")
     values = ((text if isinstance(text, Mapping) else config).get(key) for key in _SPELLINGS[name])
     return next((value for value in values if isinstance(value, int) and value > 0), None)
@@ -33,7 +33,7 @@ def context_length(config: Mapping[str, Any]) -> int | None:
     return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
 
 
-def outline(config: Mapping[str, Any], layers: int | None = None) -> dict[str, object]:
+def outline(config: Mapping[str, object], layers: int | None = None) -> dict[str, object]:
     """What two sides must share for their sites to be comparable."""
     shape: dict[str, object] = {name: dimension(config, name) for name in ("layers", "width")}
     return {"type": config.get("model_type"), **shape, **({"layers": layers} if layers else {})}

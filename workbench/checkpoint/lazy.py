@@ -47,10 +47,10 @@ class OnDemand(dict[str, Any]):
     def hold_while_running(self, module: nn.Module) -> None:
         """Stacked experts ask for their weights once for each expert. Read them once a call."""
 
-        def hold(*_: Any) -> None:
+        def hold(*_: object) -> None:
             self._holding = True
 
-        def release(*_: Any) -> None:
+        def release(*_: object) -> None:
             self._holding, self._kept = False, {}
 
         module.register_forward_pre_hook(hold)

@@ -14,6 +14,7 @@ from torch import nn
 from workbench.base.errors import UsageError
 
 if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel
     from transformers import PreTrainedConfig as ModelConfig
 
 
@@ -40,7 +41,7 @@ def load_config(folder: Path) -> ModelConfig:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def stored_generation_config(folder: Path, config: ModelConfig) -> Any:
+def stored_generation_config(folder: Path, config: ModelConfig) -> GenerationConfig:
     """As loading the model would set it."""
     from transformers import GenerationConfig
 
@@ -74,7 +75,7 @@ def keep_first_layers(config: ModelConfig, layers: int | None) -> None:
 
 
 def empty_model(
-    config: ModelConfig, attention: str = "eager", model_class: Any = None
+    config: ModelConfig, attention: str = "eager", model_class: type[PreTrainedModel] | None = None
 ) -> nn.Module:
     """A dense float32 model with real buffers and parameters on the meta device."""
     from accelerate import init_empty_weights

@@ -75,7 +75,7 @@ def _require_text(message: Mapping[str, Any], where: str) -> None:
         )
 
 
-def _checked(prompt: Any, where: str) -> Prompt:
+def _checked(prompt: object, where: str) -> Prompt:
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if isinstance(prompt, (str, list, tuple)) and not (
@@ -182,7 +182,7 @@ def _json_items(text: str, lines: list[tuple[int, str]], per_line: bool) -> list
     return items
 
 
-def _document_items(whole: Any) -> list[Any]:
+def _document_items(whole: object) -> list[Any]:
     if isinstance(whole, dict) and "prompts" in whole:
         whole = whole["prompts"]
     if not isinstance(whole, list):
@@ -191,7 +191,7 @@ def _document_items(whole: Any) -> list[Any]:
     return [whole] if whole and single else whole
 
 
-def _unwrapped(item: Any, file: Path) -> Any:
+def _unwrapped(item: object, file: Path) -> Any:
     if isinstance(item, dict):
         _require_text({**item, "content": None}, str(file))
         return next((item[name] for name in _FIELDS if name in item), item)

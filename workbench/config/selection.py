@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Union
+from typing import Any, TypedDict, Union
 
 from workbench.base.errors import UsageError, suggest
 
@@ -14,7 +14,15 @@ Spans = Union[str, int, Collection[int], None]  # as in "4-6,9"
 LEVELS = ("auto", "full", "fingerprint")
 
 
-def check_level(level: Any) -> str:
+class Filters(TypedDict, total=False):
+    """The form in which filters reach a worker and stand in a trace. Spans are inclusive."""
+
+    layers: list[list[int]]
+    modules: list[str]
+    tokens: list[int]
+
+
+def check_level(level: object) -> str:
     if level not in LEVELS:
         raise UsageError(f"Unknown level {level!r}. {suggest(str(level), LEVELS)}")
     return str(level)
@@ -39,9 +47,10 @@ def _spans(name: str, given: Any) -> list[list[int]]:
     return spans
 
 
-def read_filters(layers: Any = None, modules: Any = None, tokens: Any = None) -> dict[str, Any]:
-    """The form in which filters reach a worker and stand in a trace."""
-    filters: dict[str, Any] = {}
+def read_filters(
+    layers: Spans = None, modules: str | Collection[str] | None = None, tokens: Spans = None
+) -> Filters:
+    filters: Filters = {}
     if layers is not None:
         filters["layers"] = _spans("only_layers", layers)
     if modules is not None:

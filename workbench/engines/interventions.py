@@ -55,7 +55,7 @@ def _cast_around(module: nn.Module, undo: ExitStack, cast_back: bool) -> None:
         outer.clear()
         return map_arguments(args, kwargs, widen)
 
-    def after(_: nn.Module, args: Any, output: Any) -> Any:
+    def after(_: nn.Module, args: object, output: object) -> Any:
         dtype = outer[0] if outer else own
         return map_tensors(output, lambda _, t: t.to(dtype) if t.is_floating_point() else t)
 

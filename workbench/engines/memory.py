@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -46,7 +45,7 @@ def weight_bytes(config: Config, folder: Path) -> int:
     return total
 
 
-def pass_bytes(config: Config, model: Mapping[str, Any], sequences: Many[Sequence]) -> int:
+def pass_bytes(config: Config, model: Mapping[str, object], sequences: Many[Sequence]) -> int:
     """A prefill's largest tensor: the logits, or the scores of eager attention in float32."""
     batch = min(config.batch or len(sequences), len(sequences))
     tokens = max(len(sequence.prompt_ids) for sequence in sequences)

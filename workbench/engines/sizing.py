@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from pathlib import Path
-from typing import Any
 
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import dimension
@@ -25,11 +24,11 @@ def size_words(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def item_bytes(config: Config, model: Mapping[str, Any]) -> int:
+def item_bytes(config: Config, model: Mapping[str, object]) -> int:
     return ITEM_BYTES.get(str(model.get("dtype")) if config.dtype == "auto" else config.dtype, 4)
 
 
-def trace_bytes(model: Mapping[str, Any], task: Task, tokens: int, item: int, level: str) -> int:
+def trace_bytes(model: Mapping[str, object], task: Task, tokens: int, item: int, level: str) -> int:
     """An estimate, from the tensors that a usual block makes for each token."""
     layers, width = dimension(model, "layers") or 1, dimension(model, "width") or 0
     if level == "fingerprint":
@@ -43,7 +42,7 @@ def trace_bytes(model: Mapping[str, Any], task: Task, tokens: int, item: int, le
 
 
 def fitted(
-    task: Task, config: Config, model: Mapping[str, Any], sequences: Many[Sequence], folder: Path
+    task: Task, config: Config, model: Mapping[str, object], sequences: Many[Sequence], folder: Path
 ) -> tuple[Task, list[str]]:
     """The task at a level that fits the disk, and a label if that is not the full one."""
     if task.level == "logits":

@@ -159,7 +159,7 @@ class Stepper:
         return {**arguments, **self._carried}
 
 
-def _logits(output: Any, rows: Rows) -> torch.Tensor:
+def _logits(output: object, rows: Rows) -> torch.Tensor:
     if isinstance(output, dict):
         output = output.get("logits")
     elif isinstance(output, (tuple, list)):

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from workbench.config.prompts import Prompt
+from workbench.config.selection import Filters
 from workbench.trace.fingerprint import SEED
 from workbench.trace.schema import Detail, Manifest, Outcome
 from workbench.trace.spool import Spool
@@ -15,11 +17,11 @@ Progress = Callable[[str, int, int], None]  # stage, done, total
 
 @dataclass(frozen=True)
 class Task:
-    prompts: list[Any]
+    prompts: list[Prompt]
     new_tokens: int
     follow: list[list[list[int]]] | None = None  # per prompt: its ids, and the continuation's
     level: str = "full"
-    filters: dict[str, Any] = field(default_factory=dict)
+    filters: Filters = field(default_factory=Filters)
     repeats: int = 1
     keep_fp32: list[str] = field(default_factory=list)
     replace: list[str] = field(default_factory=list)  # modules to swap for the reference's
@@ -38,7 +40,7 @@ class Task:
         changes = {"keep_fp32": self.keep_fp32, "replace": self.replace}
         return Detail(
             level="full" if self.level == "auto" else self.level,
-            filters=self.filters,
+            filters=dict(self.filters),
             projection_seed=SEED if self.level == "fingerprint" else None,
             new_tokens=self.new_tokens,
             followed=self.follow is not None,

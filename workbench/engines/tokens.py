@@ -69,7 +69,9 @@ def _encode(prompt: Any, tokenizer: Any, index: int) -> list[int]:
         ) from None
 
 
-def prepare(task: Task, tokenizer: Tokenizer | None, config: Mapping[str, Any]) -> list[Sequence]:
+def prepare(
+    task: Task, tokenizer: Tokenizer | None, config: Mapping[str, object]
+) -> list[Sequence]:
     """Tokenise a task's prompts, and refuse those that the model cannot take."""
     sequences = []
     for index, prompt in enumerate(task.prompts):
@@ -97,7 +99,7 @@ def _lost(prompt: Any, ids: list[int], tokenizer: Any) -> str | None:
     return lost_from_chat(prompt, rendered, ids, tokenizer)
 
 
-def _check(ids: list[int], index: int, new_tokens: int, config: Mapping[str, Any]) -> None:
+def _check(ids: list[int], index: int, new_tokens: int, config: Mapping[str, object]) -> None:
     context, vocabulary = context_length(config), dimension(config, "vocabulary")
     if not ids:
         raise UsageError(f"Prompt {index} is empty once tokenised. Give it some text.")

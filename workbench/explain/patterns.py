@@ -202,7 +202,7 @@ def _coarser_format(case: Case) -> Explanation | None:
     mantissa = torch.frexp(case.actual).mantissa
     for bits in range(1, own_bits - 1):
         if not bool((mantissa * 2**bits).frac().any()):
-            small = case.gap.norm() <= 2.0 ** (1 - bits) * case.expected.norm()
+            small = case.gap.norm() <= 2 ** (1 - bits) * case.expected.norm()
             sentence = f"Its values keep only {bits} of {own_bits} significant bits"
             return Explanation("precision", sentence) if small else None
     return None

@@ -124,7 +124,7 @@ def _calls(replay: Replay, lazy: LazyModel, name: str, step: int) -> list[Call]:
         if finished == step:
             calls.append((args, dict(kwargs)))
 
-    def count_step(*_: Any) -> None:
+    def count_step(*_: object) -> None:
         nonlocal finished
         finished += 1
         if finished > step:
@@ -145,7 +145,7 @@ def _worst_call(replay: Replay, lazy: LazyModel, culprit: Finding) -> _Mismatch 
     name, trace, found = str(culprit.module), replay.trace, []
     decoding = trace.manifest.steps[culprit.step].streams["decoder"].phase[0] == "decode"
 
-    def uncached(value: Any) -> Any:
+    def uncached(value: object) -> Any:
         if isinstance(value, Cache) and decoding:
             raise _refusal(f"{name} goes wrong only in decoding, where it needs the KV cache")
         return None if isinstance(value, Cache) else value
@@ -169,7 +169,7 @@ def _worst_call(replay: Replay, lazy: LazyModel, culprit: Finding) -> _Mismatch 
     return max(found, key=lambda mismatch: mismatch.error, default=None)
 
 
-def _encoded(value: Any, name: str, tensors: Tensors) -> Any:
+def _encoded(value: object, name: str, tensors: Tensors) -> Any:
     """An argument as JSON. Its tensors go into `tensors`."""
     if torch.is_tensor(value):
         tensors[name] = value

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from workbench.base.text import listing
 from workbench.engines.spec import specs
@@ -31,8 +30,8 @@ class Setting:
         return self.a != self.b
 
 
-def _side_by_side(group: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Setting]:
-    def shown(value: Any) -> str | None:
+def _side_by_side(group: str, a: Mapping[str, object], b: Mapping[str, object]) -> list[Setting]:
+    def shown(value: object) -> str | None:
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
     settings = [Setting(group, key, shown(a.get(key)), shown(b.get(key))) for key in {**a, **b}]

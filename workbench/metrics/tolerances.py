@@ -31,8 +31,8 @@ PROPORTIONAL = 2.0  # in u: a head's output is this close to a multiple of the l
 NEAR_TIE = 8.0  # in u of the largest score: routing between experts this close may go either way
 
 # A convention leaves the span around it right. The span's error is CANCELS times smaller than each
-# difference inside it, and than what the first would do alone. A lone difference has nothing to
-# undo it but an invariance, as of a norm to scale, and must leave ABSORBED times less.
+# difference inside it, and than what the first would do alone. Where nothing undoes them but an
+# invariance, as of a layer norm to a mean, they must leave ABSORBED times less.
 CANCELS = 8.0
 ABSORBED = 1000.0
 WORTH_A_LOOK = 0.5  # of the largest difference: the most that A and B may then differ at the span

@@ -54,7 +54,7 @@ def _is_empty(cache: Any) -> bool:
         return first is None or not bool(first.any())
 
 
-def _real(ids: torch.Tensor, mask: Any, positions: Any = None) -> list[list[bool]]:
+def _real(ids: torch.Tensor, mask: object, positions: object = None) -> list[list[bool]]:
     """Which tokens are not padding."""
     width = ids.shape[1]
     if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.shape[1] >= width:
@@ -115,7 +115,7 @@ class Calls:
         unchanged = mark is not None and _first_tensor(_cache_in(arguments)) is mark
         return unchanged and not self.starts(arguments)
 
-    def returned(self, arguments: dict[str, Any], output: Any) -> None:
+    def returned(self, arguments: dict[str, Any], output: object) -> None:
         cache = _cache_in(output) if isinstance(output, dict) else None
         if isinstance(output, tuple):
             cache = next((x for x in output if not isinstance(x, torch.Tensor)), None)

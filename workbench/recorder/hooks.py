@@ -96,7 +96,7 @@ class Recorder:
         self._calls[name] += 1
         map_arguments(args, kwargs, partial(self._record, "in"))
 
-    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, args: object, output: object) -> None:
         while self._stack[-1].name != name:  # the model caught an exception from a child
             self._stack.pop()
         map_tensors(output, partial(self._record, "out"))

@@ -108,7 +108,7 @@ class Ledger:
             if not padding:
                 prompt.best[max(position + 1 - _given(prompt), 0) :] = [token]
 
-    def sequences(self, tokenizer: Any) -> list[Sequence]:
+    def sequences(self, tokenizer: object) -> list[Sequence]:
         return [_sequence(prompt, tokenizer) for prompt in self.prompts]
 
 

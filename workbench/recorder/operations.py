@@ -23,7 +23,7 @@ _PLUMBING = tuple(str(Path(p).parent) + "/" for p in (torch.__file__, Path(__fil
 _MOST_OPERATIONS = 20_000
 
 
-def _floats(value: Any) -> list[torch.Tensor]:
+def _floats(value: object) -> list[torch.Tensor]:
     leaves = tree_flatten(value)[0]
     return [t for t in leaves if torch.is_tensor(t) and t.is_floating_point() and t.numel()]
 
@@ -38,7 +38,7 @@ def _source_line() -> tuple[str, str]:
     return f"{short}:{frame.f_lineno}", linecache.getline(file, frame.f_lineno).strip()
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: object) -> Any:
     if torch.is_tensor(value) and value.is_floating_point():
         return value.double()
     return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
@@ -73,19 +73,19 @@ class OperationWatcher(TorchDispatchMode):
             ]
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         while self._stack:  # an exception left these modules unfinished
             self._leave()
         for handle in self._handles:
             handle.remove()
 
     # Every operation is slower under a dispatch mode, so it is on only inside the watched modules.
-    def _enter(self, name: str, *_: Any) -> None:
+    def _enter(self, name: str, *_: object) -> None:
         if name in self._names and self._names.isdisjoint(self._stack):
             super().__enter__()
         self._stack.append(name)
 
-    def _leave(self, *_: Any) -> None:
+    def _leave(self, *_: object) -> None:
         if self._stack.pop() in self._names and self._names.isdisjoint(self._stack):
             super().__exit__(None, None, None)
 

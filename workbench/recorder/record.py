@@ -82,7 +82,7 @@ def _gaps(tap: Tap) -> list[str]:
     return gaps
 
 
-def _summary(model: nn.Module, tap: Tap, tokenizer: Any) -> dict[str, Any]:
+def _summary(model: nn.Module, tap: Tap, tokenizer: object) -> dict[str, Any]:
     modules, sequences = describe(tap.root), tap.calls.ledger.sequences(tokenizer)
     effective = effective_settings(model, modules)
     return {

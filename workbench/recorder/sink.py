@@ -11,7 +11,7 @@ import torch
 
 from workbench.base.errors import UsageError, suggest
 from workbench.base.text import dtype_name
-from workbench.config.selection import Selection
+from workbench.config.selection import Filters, Selection
 from workbench.trace.chunks import checksum, on_host
 from workbench.trace.fingerprint import fingerprint, top_logits
 from workbench.trace.rows import row_blocks, token_rows
@@ -28,9 +28,7 @@ class Kept:
 
 
 class Sink:
-    def __init__(
-        self, spool: Spool, level: str = "full", filters: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, spool: Spool, level: str = "full", filters: Filters | None = None) -> None:
         self.spool, self._level, self._selection = spool, level, Selection(**filters or {})
         self._windows: dict[str, tuple[tuple[int, ...], tuple[int, int] | None]] = {}
         self._keeps_all, self._order = not filters, 0

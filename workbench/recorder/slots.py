@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from workbench.base.text import dtype_name
 from workbench.trace.schema import ITEM_BYTES, PRIMARY
 
+Tree = TypeVar("Tree")
 Visit = Callable[[str, torch.Tensor], torch.Tensor]
 
 
-def map_tensors(value: Any, visit: Visit) -> Any:
+def map_tensors(value: Tree, visit: Visit) -> Tree:
     """Rebuild `value` with `visit(slot, tensor)` in place of each tensor.
 
     The first tensor is slot "0", whether it was passed by position or by name. The others go by
@@ -23,7 +24,7 @@ def map_tensors(value: Any, visit: Visit) -> Any:
     return _walk(value, "", visit, [])
 
 
-def _walk(item: Any, path: str, visit: Visit, seen: list[str]) -> Any:
+def _walk(item: object, path: str, visit: Visit, seen: list[str]) -> Any:
     if isinstance(item, torch.Tensor):
         seen.append(path if seen else PRIMARY)
         return visit(seen[-1], item)

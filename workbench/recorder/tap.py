@@ -124,7 +124,7 @@ class Tap:
         self.recorder.begin(dataclasses.replace(step, streams={**streams, "decoder": rows}))
         self.recorder.grid = rows.shape
 
-    def _per_token(self, output: Any) -> torch.Tensor | None:
+    def _per_token(self, output: object) -> torch.Tensor | None:
         """The first tensor of the output, if it has a row for each token."""
         found: list[torch.Tensor] = []
 
@@ -137,7 +137,7 @@ class Tap:
         fits = tensor is not None and tensor.shape[:-1].numel() == len(self._rows.token)
         return tensor if fits else None
 
-    def _inspect(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def _inspect(self, module: nn.Module, args: object, output: object) -> Any:
         if self.recorder.grid is None:
             return None
         self._output = output
@@ -160,7 +160,7 @@ class Tap:
             return nn.functional.linear(value.to(weight.dtype), weight[:size])
         return value if width >= size else None
 
-    def _after(self, module: nn.Module, args: Any, seen: Any) -> Any:
+    def _after(self, module: nn.Module, args: object, seen: object) -> Any:
         if self.recorder.grid is None:
             return None
         output, logits, self._output, self._logits = self._output, self._logits, None, None

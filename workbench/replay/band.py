@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -29,7 +28,7 @@ def _outputs(lazy: LazyModel, names: list[str], ids: tuple[int, ...]) -> dict[st
             outputs[name] = tensor.cpu().flatten(0, -2).clone()
         return tensor
 
-    def hook(name: str, module: Any, args: Any, output: Any) -> None:
+    def hook(name: str, module: object, args: object, output: object) -> None:
         map_tensors(output, partial(keep, name))
 
     modules = hookable(lazy.model)

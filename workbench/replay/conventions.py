@@ -14,7 +14,6 @@ from workbench.metrics import tolerances as t
 from workbench.metrics.divergence import Divergence
 from workbench.replay.judgement import Judgement
 from workbench.replay.replay import Replay
-from workbench.replay.states import enclosing
 from workbench.trace.schema import ROOT, is_within
 
 
@@ -37,9 +36,7 @@ def find_conventions(replay: Replay, divergences: Mapping[str, Divergence]) -> l
             for span in parents
             if _depth(span) == depth
         }
-        inside = {
-            s: js for s, js in inside.items() if js and _is_worth_a_look(replay, s, js, divergences)
-        }
+        inside = {s: js for s, js in inside.items() if _is_worth_a_look(s, js, divergences)}
         for group in replay.groups(list(inside)):
             found += _cancelling(replay, {span: inside[span] for span in group})
         left = [j for j in left if not any(j.module in c.modules for c in found)]
@@ -55,15 +52,11 @@ def _size(judgement: Judgement) -> float:
 
 
 def _is_worth_a_look(
-    replay: Replay, span: str, inside: list[Judgement], divergences: Mapping[str, Divergence]
+    span: str, inside: list[Judgement], divergences: Mapping[str, Divergence]
 ) -> bool:
-    if span in divergences and divergences[span].median > t.WORTH_A_LOOK * max(map(_size, inside)):
-        return False
-    if len(inside) > 1:
-        return True
-    (lone,) = inside
-    is_next = span in (lone.module, enclosing(lone.module, replay.judgements))
-    return is_next and _size(lone) > t.ABSORBED * replay.measure.u and _is_steady(lone)
+    """A lone difference has nothing to undo it, so it stays a fault even where it does no harm."""
+    apart = divergences[span].median if span in divergences else 0.0
+    return len(inside) > 1 and apart <= t.WORTH_A_LOOK * max(map(_size, inside))
 
 
 def _is_steady(judgement: Judgement) -> bool:
@@ -86,7 +79,7 @@ def _cancelling(replay: Replay, inside: dict[str, list[Judgement]]) -> list[Conv
         needed = t.ABSORBED if spans[name].faulty else t.CANCELS
         if not spans[name].faulty and ratio > t.ABSORBED and all(map(_is_steady, inside[name])):
             right.append(name)
-        elif len(inside[name]) > 1 and ratio > needed:
+        elif ratio > needed:
             needs[name] = needed * errors[name]
     alone = _with_the_first_alone(replay, {name: inside[name][0] for name in needs})
     right += [name for name in needs if alone[name] > needs[name]]

@@ -20,7 +20,7 @@ _BACKEND = "workbench_idle"
 
 
 def _zeros(
-    module: nn.Module, query: torch.Tensor, key: Any, value: torch.Tensor, *_: Any, **__: Any
+    module: nn.Module, query: torch.Tensor, key: object, value: torch.Tensor, *_: object, **__: Any
 ) -> tuple[torch.Tensor, None]:
     batch, heads, tokens = query.shape[:3]
     return query.new_zeros(batch, tokens, heads, value.shape[-1]), None
@@ -31,7 +31,7 @@ class _IdleConfig:
 
     _attn_implementation = _BACKEND
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: object) -> None:
         self._config = config
 
     def __getattr__(self, name: str) -> Any:

@@ -189,7 +189,7 @@ class PinnedRun:
         self._open.append(replace(call, given=given) if module._modules else call)
         return args, kwargs
 
-    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
+    def _leave(self, name: str, module: nn.Module, args: object, output: object) -> Any:
         pinned = self._pin(name, self._open[-1], "out", partial(map_tensors, output))
         self._open.pop()
         return pinned

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from operator import index
+from typing import SupportsIndex
 
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
 from workbench.checkpoint.architecture import require_same_architecture
-from workbench.config.prompts import DEFAULT_PROMPT, check_prompts
+from workbench.config.prompts import DEFAULT_PROMPT, Prompts, check_prompts
 from workbench.engines.task import Task
 from workbench.runner import cache
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or index(value) < least:
         raise UsageError(f"{name} is {value!r}. Give a whole number from {least} up.")
-    return int(value)
+    return index(value)
 
 
-def first_task(prompts: Any, new_tokens: Any, repeats: Any) -> Task:
+def first_task(prompts: Prompts | None, new_tokens: int, repeats: int) -> Task:
     return Task(
         check_prompts([DEFAULT_PROMPT] if prompts is None else prompts),
         whole_number("new_tokens", new_tokens, 0),

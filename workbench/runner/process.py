@@ -76,7 +76,7 @@ class WorkerProcess:
         self._events = events.open("rb")
         self._unread = b""
 
-    def send(self, request: Mapping[str, Any]) -> None:
+    def send(self, request: Mapping[str, object]) -> None:
         assert self._process.stdin is not None
         data = memoryview(json.dumps(request).encode() + b"\n")
         with contextlib.suppress(BrokenPipeError):  # `exit_code` will tell why

@@ -65,7 +65,7 @@ class Cure:
             return "the other side has no sound logits to measure a cure against"
         return None
 
-    def switches(self) -> list[dict[str, Any]]:
+    def switches(self) -> list[dict[str, str]]:
         """Single changes to the configuration, the likeliest first."""
         if self.side.module is not None:
             return []
@@ -73,7 +73,7 @@ class Cure:
             self.case.seen.traces[s].manifest.effective for s in (self.name, self.other)
         )
         wanted = self.case.sides[self.other].config
-        changes: list[dict[str, Any]] = []
+        changes: list[dict[str, str]] = []
         for key in _SWITCHES if ours.get("engine") == theirs.get("engine") else ():
             value = wanted.kernel if key == "kernel" else theirs.get(key)
             changes += [{key: value}] if value and ours.get(key) != theirs.get(key) else []
@@ -132,7 +132,7 @@ class Cure:
         return [name for name in dict.fromkeys(names) if name != ROOT]
 
     def _replacements(
-        self, task: Task, dtype: torch.dtype, attention: str, device: Any
+        self, task: Task, dtype: torch.dtype, attention: str, device: torch.device
     ) -> nn.Module:
         assert self.case.reference is not None
         return self.case.reference.model(self.name, dtype, attention, device).model

@@ -53,7 +53,7 @@ def label_of(side: Any) -> str:
     return Scrubber().text(side.path.name if hasattr(side, "manifest") else str(side))
 
 
-def _named(configs: Any) -> dict[str, Any]:
+def _named(configs: object) -> dict[str, Any]:
     if not isinstance(configs, (list, tuple, Mapping)) or not configs:
         raise UsageError("configs must be a list of sides, such as ['dtype=fp16', 'dtype=bf16'].")
     if isinstance(configs, Mapping):

@@ -49,7 +49,7 @@ class _Chunk:
 class PieceReader:
     """Not safe across threads. A chunk's checksum is tested the first time that it is read."""
 
-    def __init__(self, file: Any, archive: zipfile.ZipFile, verify: bool) -> None:
+    def __init__(self, file: object, archive: zipfile.ZipFile, verify: bool) -> None:
         self._file, self._archive, self._verify = file, archive, verify
         self._chunks: dict[str, _Chunk] = {}
         # Only a trace that was zipped again by another program has deflated chunks.
@@ -92,7 +92,7 @@ class PieceReader:
         return _Chunk(fill, place, entries, start, member.file_size - start)
 
 
-def _start_of(file: Any, member: zipfile.ZipInfo) -> int:
+def _start_of(file: object, member: zipfile.ZipInfo) -> int:
     header = _take(partial(_from_file, file, member.header_offset), 0, _LOCAL_HEADER.size)
     signature, *lengths = _LOCAL_HEADER.unpack(header)
     if signature != b"PK\x03\x04":

@@ -28,7 +28,7 @@ _DIRECT_BYTES = 2**18  # a host tensor this large is written at once, which save
 Place = tuple[int, tuple[int, ...]]  # a tensor's key, and its chunks
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return vars(value) if dataclasses.is_dataclass(value) else str(value)
 
 

@@ -87,7 +87,7 @@ def plain_log_axis(axis: Any, ticks: int = 6) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
 
-def log_panel(axes: Axes, title: str, values: Any, lane: bool) -> float:
+def log_panel(axes: Axes, title: str, values: object, lane: bool) -> float:
     """Set a log scale that holds `values`, and return the floor at which zero is drawn."""
     values = np.asarray(values, dtype=float)
     shown = values[np.isfinite(values) & (values > 0)]

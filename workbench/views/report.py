@@ -24,7 +24,7 @@ from workbench.views.layers import columns, marked
 from workbench.views.redaction import NOTICE
 
 
-def _shown(value: Any) -> Any:
+def _shown(value: object) -> Any:
     if isinstance(value, str) and not hasattr(value, "__html__"):
         return printable(value)
     if isinstance(value, float):
@@ -49,7 +49,7 @@ def _clipped(context: Any, text: str, most: int) -> str:
     return f"{text[: most // 2]}\n{gap}\n{text[-most // 2 :]}"
 
 
-def _as_text(prompt: Any) -> str:
+def _as_text(prompt: object) -> str:
     return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
 
 
@@ -62,7 +62,7 @@ def fenced(text: str, language: str = "text") -> str:
     return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
 
 
-def code_span(value: Any) -> str:
+def code_span(value: object) -> str:
     """Safe inside a table cell too."""
     text = " ".join(str(_shown(value)).split()).replace("|", "\\|")
     return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text or ' '}`"
@@ -147,7 +147,7 @@ def overview(comparison: Comparison) -> str:
     return _html(comparison, "overview.html", narrow=True, tables=False)
 
 
-def _by_owner(a: Any, b: Any) -> dict[str, str]:
+def _by_owner(a: object, b: object) -> dict[str, str]:
     """Each side's JSON, given once if the two are the same."""
     owned = {"both sides": a} if a == b else {"A": a, "B": b}
     scrubbed = Scrubber().data({owner: value for owner, value in owned.items() if value})

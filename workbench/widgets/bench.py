@@ -27,7 +27,9 @@ State = tuple[SideState, SideState, tuple[Any, ...]]
 
 
 class Bench:
-    def __init__(self, model: Any, a: Any, b: Any, prompts: Any, new_tokens: int) -> None:
+    def __init__(
+        self, model: object, a: object, b: object, prompts: object, new_tokens: int
+    ) -> None:
         self.result: Result | None = None
         self._shown_for: State | None = None
         self._restoring = False

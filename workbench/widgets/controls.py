@@ -17,11 +17,11 @@ def styled(widget: Any, *names: str) -> Any:
     return widget
 
 
-def row(*children: Any, name: str = "row") -> Any:
+def row(*children: object, name: str = "row") -> Any:
     return styled(ipywidgets.HBox(children), "row", name)
 
 
-def column(*children: Any, name: str = "column") -> Any:
+def column(*children: object, name: str = "column") -> Any:
     return styled(ipywidgets.VBox(children), "column", name)
 
 
@@ -35,7 +35,7 @@ def button(label: str, action: Callable[[], object], **options: Any) -> Any:
     return made
 
 
-def field(label: str, control: Any, name: str = "field") -> Any:
+def field(label: str, control: object, name: str = "field") -> Any:
     return row(styled(ipywidgets.Label(label), "key"), control, name=name)
 
 

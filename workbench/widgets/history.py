@@ -41,7 +41,7 @@ class History:
         if len(self._kept) > _KEPT_RESULTS:
             del self._kept[next(iter(self._kept))]
 
-    def add(self, request: Request, verdict: Verdict, state: Any) -> None:
+    def add(self, request: Request, verdict: Verdict, state: object) -> None:
         """Newest first. A pair that is tried again with the same verdict keeps its place."""
         names = {"a": side_label(request.a), "b": side_label(request.b)}
         identity = f"{request.python()}{verdict.summary}"

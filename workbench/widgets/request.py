@@ -9,24 +9,25 @@ from typing import Any
 from workbench import api
 from workbench.base.files import stamp
 from workbench.base.privacy import Scrubber
+from workbench.config.prompts import Prompts
 from workbench.config.settings import Config
 from workbench.result import Result
 from workbench.runner import cache
 from workbench.runner.pair import first_task
-from workbench.runner.sides import Side, read_sides
+from workbench.runner.sides import Side, SideLike, read_sides
 from workbench.trace.reader import Trace
 
 
 @dataclass(frozen=True)
 class Request:
-    a: Any  # None: B's own checkpoint in float32
-    b: Any
+    a: SideLike | None  # None: B's own checkpoint in float32
+    b: SideLike
     model: str | None
-    prompts: list[Any] | None
+    prompts: Prompts | None
     new_tokens: int
 
     @property
-    def sides(self) -> list[Any]:
+    def sides(self) -> list[SideLike]:
         return [self.b] if self.a is None else [self.a, self.b]
 
     @property
@@ -55,9 +56,12 @@ class Request:
             keys.append((side.trace.path, stamp(side.trace.path), cache.key(weights, task)))
         return None if None in keys else tuple(keys)
 
-    def _as_run(self, side: Any) -> Any:
-        overruled = isinstance(side, Config) and side.pasted and self.model
-        return side.replace(model=None) if overruled else side
+    def _as_run(self, side: SideLike) -> SideLike:
+        return (
+            side.replace(model=None)
+            if isinstance(side, Config) and side.pasted and self.model
+            else side
+        )
 
     def python(self) -> str:
         names = ["model_a", "model_b"][-len(self.sides) :]
@@ -68,7 +72,7 @@ class Request:
         return "\n".join([*lines, *(f"    {argument}," for argument in arguments), ")"])
 
 
-def _literal(side: Any, name: str) -> str:
+def _literal(side: object, name: str) -> str:
     if isinstance(side, Path) or (isinstance(side, Trace) and not side.temporary):
         return repr(str(side.path if isinstance(side, Trace) else side))
     if isinstance(side, Config):
@@ -76,7 +80,7 @@ def _literal(side: Any, name: str) -> str:
     return name.replace("model", "trace") if isinstance(side, Trace) else name
 
 
-def side_label(side: Any) -> str:
+def side_label(side: object) -> str:
     if side is None:
         return "the checkpoint in float32"
     if isinstance(side, Config):

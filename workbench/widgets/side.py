@@ -52,7 +52,7 @@ def _configured(pairs: dict[str, str]) -> Config:
     return Config.from_pairs([(k, v) for k, v in pairs.items() if k not in TOGGLES or v != "auto"])
 
 
-def _initial(side: Any) -> SideState:
+def _initial(side: object) -> SideState:
     if side is None:
         return SideState(FLOAT32)
     if isinstance(side, os.PathLike) or (
@@ -75,7 +75,7 @@ def _initial(side: Any) -> SideState:
 
 class SidePanel:
     def __init__(
-        self, side: Any, changed: Callable[[], None], parent: SidePanel | None = None
+        self, side: object, changed: Callable[[], None], parent: SidePanel | None = None
     ) -> None:
         state = _initial(side)
         if parent is not None and side is None:

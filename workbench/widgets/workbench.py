@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
+from workbench.config.prompts import Prompts
 from workbench.result import Result
+from workbench.runner.sides import SideLike
 from workbench.views.sweep import Sweep
 from workbench.widgets.markup import html
 
@@ -24,9 +25,9 @@ class Workbench:
         self,
         model: PathLike | None = None,
         *,
-        a: Any = "dtype=fp32",
-        b: Any = "dtype=fp16",
-        prompts: Sequence[Any] | None = None,
+        a: SideLike | None = "dtype=fp32",
+        b: SideLike = "dtype=fp16",
+        prompts: Prompts | None = None,
         new_tokens: int = 8,
     ) -> None:
         if find_spec("ipywidgets") is None:

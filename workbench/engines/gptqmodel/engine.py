@@ -135,7 +135,7 @@ class GptqModelEngine(TransformersEngine):
         self.model_config.save_pretrained(scratch)
         return scratch
 
-    def _kernel(self, folder: Path, device: str, dtype: Any) -> tuple[str, Any]:
+    def _kernel(self, folder: Path, device: str, dtype: object) -> tuple[str, Any]:
         asked, scheme = self.config.kernel, read_scheme(folder)
         if asked in (None, "auto") or scheme is None:
             return asked or "auto", None

@@ -44,7 +44,7 @@ class _Call:
     unreduced: bool = False
 
 
-def _floats(values: Any) -> list[torch.Tensor]:
+def _floats(values: object) -> list[torch.Tensor]:
     values = values if isinstance(values, (tuple, list)) else [values]
     return [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
 
@@ -185,7 +185,7 @@ class RankCapture:
                 self._record(name, "in", value, shard, inherit=match.kind != "linear")
         self._stack.append(_Call(match))
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if not self._recording:
             return
         call, values = self._stack.pop(), _floats(output)

@@ -148,7 +148,7 @@ def skip_later_layers(layers: int) -> None:
 
     every = DefaultModelLoader.get_all_weights
 
-    def first(*args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    def first(*args: object, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return (item for item in every(*args, **kwargs) if (block_of(item[0])[1] or 0) < layers)
 
     DefaultModelLoader.get_all_weights = first

@@ -34,7 +34,7 @@ def _write_cache(
     key_cache: torch.Tensor,
     value_cache: torch.Tensor,
     slot_mapping: torch.Tensor,
-    *unused: Any,
+    *unused: object,
     kv_cache_dtype: str = "auto",
     **also_unused: Any,
 ) -> None:

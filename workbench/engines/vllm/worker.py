@@ -14,6 +14,7 @@ from typing import Any
 
 from workbench.base.errors import one_line
 from workbench.base.text import dtype_name
+from workbench.config.selection import Filters
 from workbench.engines.vllm import internals, standins
 from workbench.engines.vllm.capture import RankCapture, Request
 from workbench.engines.vllm.failures import save_failure
@@ -40,14 +41,14 @@ class Worker(_Base):  # type: ignore[misc]
         rank = self.rank if self.vllm_config.parallel_config.world_size > 1 else None
         save_failure(Path(self._workbench["folder"]), error, rank, **facts)
 
-    def load_model(self, *args: Any, **kwargs: Any) -> Any:
+    def load_model(self, *args: object, **kwargs: Any) -> Any:
         try:
             return super().load_model(*args, **kwargs)
         except Exception as error:
             self._failed(error, loaded=False)
             raise
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(self, *args: object, **kwargs: Any) -> Any:
         try:
             return super().execute_model(*args, **kwargs)
         except Exception as error:
@@ -66,7 +67,13 @@ class Worker(_Base):  # type: ignore[misc]
             return json.dumps({"error": one_line(error)})
 
     def _attach(
-        self, folder: str, level: str, filters: Any, twins: dict[str, Any], prefix: str, head: str
+        self,
+        folder: str,
+        level: str,
+        filters: Filters,
+        twins: dict[str, Any],
+        prefix: str,
+        head: str,
     ) -> dict[str, Any]:
         model, config = self.get_model(), self.vllm_config
         known = {name: Twin(**twin) for name, twin in twins.items()}
