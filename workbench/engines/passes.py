@@ -50,6 +50,8 @@ class Passes:
         log = LogitLog()
         with eager() if as_the_user else nullcontext():
             chosen = self._record(generator, log if as_the_user else None)
+        if self.task.watch:  # only its operations are wanted
+            return
         if as_the_user:
             chosen = self._without_hooks(as_the_user, log)
         for batch, ids in zip(self._batches(), chosen):
