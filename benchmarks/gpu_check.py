@@ -56,7 +56,7 @@ def _synchronisations(model: Any, level: str) -> int:
             wb.capture(model, prompts=_PROMPTS, new_tokens=4, level=level)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    in_hooks = ("recording", "trace")
+    in_hooks = ("recorder", "trace")
     return sum(
         Path(w.filename).parent.name in in_hooks for w in caught if "synchroniz" in str(w.message)
     )

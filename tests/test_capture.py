@@ -226,10 +226,11 @@ def test_stepping_a_padded_batch_gives_the_tokens_of_generate(name):
         assert list(sequence.free_ids) == generated[0, -4:].tolist()
 
 
-@pytest.mark.parametrize("level", ["full", "fingerprint"])
+@pytest.mark.parametrize(("level", "large"), [("full", 2**20), ("full", 8), ("fingerprint", 8)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("lazy", marks=pytest.mark.slow)])
-def test_an_alias_is_decided_by_the_values(device, level, tmp_path):
-    """The second device stands for CUDA, whose tensors are compared once they reach the host."""
+def test_an_alias_is_decided_by_the_values(device, level, large, tmp_path, monkeypatch):
+    """The second device stands for CUDA, whose small tensors are compared on the host."""
+    monkeypatch.setattr("workbench.recorder.sink.CHUNK_BYTES", large)
     require_device(device)
     sink = Sink(Spool(tmp_path), level)
     sink.begin(Step(0, 0, {"decoder": prefill_rows([0], [[1, 2]], 0, True)}))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from functools import cache
-from typing import Any
+from typing import Any, Union
 
 import torch
 
@@ -15,16 +15,31 @@ from workbench.config.selection import Filters, Selection
 from workbench.trace.chunks import checksum, on_host
 from workbench.trace.fingerprint import fingerprint, top_logits
 from workbench.trace.rows import row_blocks, token_rows
-from workbench.trace.schema import PRIMARY, ROOT, TOP, Module, Record, Rows, Step, block_of
+from workbench.trace.schema import (
+    CHUNK_BYTES,
+    PRIMARY,
+    ROOT,
+    TOP,
+    Module,
+    Record,
+    Rows,
+    Step,
+    block_of,
+)
 from workbench.trace.spool import Spool
 
 _REDUCED_AT_ONCE = 2**22  # elements
+Digest = Union[int, torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class Kept:
     record: Record
-    checksum: int | None  # of a host tensor. The spool compares those of other devices.
+    digest: Digest | None  # of its values; None leaves the comparing to the spool
+
+
+def _equal(one: Digest, two: Digest) -> bool:
+    return one == two if isinstance(one, int) else bool((one == two).all())
 
 
 class Sink:
@@ -91,12 +106,22 @@ class Sink:
                 facts["shard"] = shard and dataclasses.replace(shard, axis=shard.axis + 1)
             tensor = tensor.narrow(facts["axes"][1], window[0], window[1] - window[0])
         facts.update(window=window, rank=self.spool.rank)
-        content = checksum(tensor) if on_host(tensor) else None
-        like = earlier.record if earlier else None
-        same = earlier is not None and content is not None and earlier.checksum == content
+        content, like = self._digest(tensor), earlier.record if earlier else None
+        before = earlier.digest if earlier else None
+        same = content is not None and before is not None and _equal(content, before)
         if self._level == "fingerprint" and tensor.is_floating_point():
             tensor = self._reduced(tensor, facts, same)
         return Kept(self._add(tensor, like, same, facts), content)
+
+    def _digest(self, tensor: torch.Tensor) -> Digest | None:
+        """To compare on a device is to wait for it, which only a large tensor is worth."""
+        if on_host(tensor):
+            return checksum(tensor)
+        large = tensor.numel() * tensor.element_size() > CHUNK_BYTES
+        if not large or self._level == "fingerprint":
+            return None
+        blocks = row_blocks(tensor.reshape(-1, tensor.shape[-1]), _REDUCED_AT_ONCE)
+        return torch.cat([fingerprint(block) for block in blocks])
 
     def _reduced(self, tensor: torch.Tensor, facts: dict[str, Any], same: bool) -> torch.Tensor:
         axes = facts["axes"]

@@ -23,7 +23,7 @@ from workbench.metrics.findings import Finding, SideName, at_module
 from workbench.metrics.observation import Observation
 from workbench.replay.band import Spread
 from workbench.replay.conventions import Convention
-from workbench.replay.pinning import Pair, PinnedRun
+from workbench.replay.pinning import Pair, PinnedRun, declared_kv_dtype
 from workbench.replay.replay import Replay
 from workbench.replay.routing import Selections
 from workbench.trace.schema import PRIMARY, ROOT, Record, is_within
@@ -86,6 +86,7 @@ def drift(replay: Replay, conventions: Collection[Convention]) -> Drift:
         errors[1] = rounding(torch.bfloat16) * unit_roundoff("float16") / unit_roundoff("bfloat16")
     own, sound = (Spread(float(e.median()), float(e.max())) for e in errors)
     least = max([replay.blank(ROOT).floor, *(convention.error for convention in conventions)])
+    least = max(least, t.FLOOR_FP8_CACHE if declared_kv_dtype(trace) else 0)
     # With routes that were not recorded, a single token may have gone either way.
     worst_counts = bool(routers) or not (routes and routes.choices)
     adds_up = own.median <= t.DRIFT_MEDIAN * max(sound.median, least) < np.inf and (
