@@ -40,6 +40,7 @@ lint: setup
 	$(BIN)/mypy
 
 test: setup engines browser
+	$(BIN)/python -m compileall -q workbench benchmarks  # once, and not in every worker
 	$(PYTEST)
 
 test-fast: setup

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -259,6 +259,30 @@ def wrong_only_without_hooks(dtype: Any) -> Built:
     return asked(a, b)
 
 
+def with_own_inputs(model: Any, change: Callable[[Any], Any]) -> Any:
+    inner = model.prepare_inputs_for_generation
+
+    @wraps(inner, assigned=())
+    def prepare(*args: Any, **kwargs: Any) -> Any:
+        inputs = inner(*args, **kwargs)
+        return {**inputs, "position_ids": change(inputs["position_ids"])}
+
+    model.prepare_inputs_for_generation = prepare
+    return model
+
+
+@case(GAP, "under its own settings")
+def generate_loses_the_positions(dtype: Any) -> Built:
+    a, b = pair(dtype)
+    return asked(a, with_own_inputs(b, lambda positions: positions - positions[:, :1]))
+
+
+@both()
+def generate_overridden_and_right(dtype: Any) -> Built:
+    a, b = pair(dtype)
+    return asked(a, with_own_inputs(b, torch.clone))
+
+
 @case(GAP, "no_repeat_ngram_size")
 def other_generation_settings(dtype: Any) -> Built:
     a, b = pair(dtype)
@@ -316,6 +340,15 @@ def selection_bias_ignored(dtype: Any) -> Built:
     unbiased = copy.deepcopy(gate)
     unbiased.e_score_correction_bias.zero_()
     gate.forward = unbiased.forward
+    return asked(a, b, f"{MLP}.gate")
+
+
+@case("arithmetic", dtypes=(BF16,))
+def large_selection_bias_rounded(dtype: Any) -> Built:
+    a, b = biased(dtype)
+    for model in (a, b):
+        model.get_submodule(MLP).gate.e_score_correction_bias.add_(40)
+    b.get_submodule(MLP).gate.to(dtype)
     return asked(a, b, f"{MLP}.gate")
 
 
@@ -421,7 +454,39 @@ def gentle_soft_cap_dropped(dtype: Any) -> Built:
     return asked(a, b, "")
 
 
+class NarrowNorm(nn.Module):
+    """It sums squares in the dtype that it is given, one at a time."""
+
+    def forward(self, x: Any) -> Any:
+        total = torch.zeros_like(x[..., :1]) + 4096
+        for square in x.square().split(1, -1):
+            total = total + square
+        return x * torch.rsqrt((total - 4096 + 16) / x.shape[-1])
+
+
+@case("arithmetic", dtypes=(BF16,))
+def the_models_own_code_is_wrong_in_16_bits(dtype: Any) -> Built:
+    a = build()
+    a.model.layers[1].post_attention_layernorm = NarrowNorm()
+    return asked(a, twin(a, dtype), "model.layers.1.post_attention_layernorm")
+
+
 # Conventions
+
+
+@both()
+def logits_centred_through_the_weights(dtype: Any) -> Built:
+    a, b = pair(dtype)
+    b.lm_head.weight.copy_(a.lm_head.weight - a.lm_head.weight.mean(0))
+    return asked(a, b)
+
+
+@both()
+def last_norm_folded_into_the_head(dtype: Any) -> Built:
+    a, b = pair(dtype)
+    b.lm_head.weight.copy_(a.lm_head.weight * a.model.norm.weight)
+    b.model.norm.weight.fill_(1)
+    return asked(a, b)
 
 
 @both()

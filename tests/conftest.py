@@ -14,7 +14,19 @@ IDS = [[5, 17, 33, 9, 120, 64, 7, 200, 31, 88, 14, 150], [44, 6, 91]]
 
 
 # The longest files start first, so that neither core waits for the other at the end.
-LONGEST = ("notebooks", "gptq", "ranks_and_kernels", "vllm", "accuracy", "real_failures", "workers")
+LONGEST = (
+    "notebooks",
+    "gptq",
+    "ranks_and_kernels",
+    "vllm",
+    "accuracy",
+    "real_failures",
+    "workers",
+    "gpu_check",
+    "kinds",
+    "widget_lab",
+    "random_faults",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -11,7 +11,10 @@ def test_a_seeded_part_of_the_accuracy_benchmark_meets_its_targets():
     """One tiny case of each fault, and as many healthy pairs."""
     faults = {case.name.split("/")[0]: case for case in fault_cases(0) if not case.heavy}
     healthy = random.Random(0).sample([c for c in healthy_cases(0) if not c.heavy], 40)
-    scores = [accuracy.score(case) for case in [*faults.values(), *healthy]]
+    scores = [
+        accuracy.score(case, with_two_steps=case.kind is None)
+        for case in [*faults.values(), *healthy]
+    ]
     assert len(faults) >= 40
     assert accuracy.meets_targets(scores), [s for s in scores if not s.right["workbench"]]
     found = [s for s in scores if not s.healthy and s.right["workbench"]]

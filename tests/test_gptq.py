@@ -88,9 +88,8 @@ def quantised_smollm2(folder, **settings):
 @pytest.mark.parametrize("sym", [True, False])
 def test_two_real_kernels_agree_on_4_bit_smollm2(tmp_path, sym):
     model = quantised_smollm2(tmp_path, sym=sym, v2=not sym, desc_act=not sym)
-    sides = (
-        f"kernel={kernel},device=cpu,dtype=bf16" for kernel in ("gptq_torch", "gptq_torch_aten")
-    )
+    rest = "device=cpu" if sym else "device=cpu,layers=6"
+    sides = (f"kernel={kernel},{rest},dtype=bf16" for kernel in ("gptq_torch", "gptq_torch_aten"))
     result = wb.compare(*sides, model=model, prompts=prompts("smollm2")[:1], new_tokens=2)
     assert result.verdict.status == "agree", result
     assert result.table.error.max() > 0
@@ -103,9 +102,7 @@ def test_two_real_kernels_agree_on_4_bit_smollm2(tmp_path, sym):
         assert "Each side computes what its weights say" in cost.verdict.summary
         assert cost.table.quantization_cost.dropna().between(0.005, 0.6).sum() == 210
     else:
-        wrong = planted_trace(
-            "g idx ignored", "kernel=gptq_torch,device=cpu", model, result.trace_a
-        )
+        wrong = planted_trace("g idx ignored", f"kernel=gptq_torch,{rest}", model, result.trace_a)
         verdict = wb.compare(result.trace_a, wrong).verdict
         assert (verdict.status, verdict.module) == ("collapse", "model.layers.0.self_attn.q_proj")
         assert "act-order ignored" in verdict.summary

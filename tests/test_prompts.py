@@ -54,6 +54,7 @@ def test_common_shapes(tmp_path, name, content, prompts):
         ("p.json", '[{"role": "User ", "content": "a"}]', "the role 'User '"),
         ("p.json", '[{"role": null, "content": "a"}]', "the role None"),
         ("p.jsonl", '{"question": "a"}', "prompt 0 is not text"),
+        ("p.txt", "a stray NUL\0", "Save it as UTF-8"),
         ("p.CSV", "id,prompt\n1,a", "tables are not read"),
         ("p.jsonl", '{"prompt": "a", "images": ["x.png"]}', "not text .images"),
         pytest.param("p.txt", "a\n" * (MOST_PROMPTS + 1), "limit of 4,096", id="many"),

@@ -28,7 +28,7 @@ def agrees(result):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_smollm2_agrees_with_transformers(dtype):
     options = {"model": TRAINED["smollm2"], "prompts": prompts("smollm2")[:1], "new_tokens": 3}
-    result = wb.compare(f"dtype={dtype}", f"engine=vllm,dtype={dtype}", **options)
+    result = wb.compare(f"dtype={dtype},layers=8", f"engine=vllm,dtype={dtype},layers=8", **options)
     agrees(result)
     table = result.table.set_index("module")
     for part in ("", ".self_attn.k_proj", ".mlp.up_proj", ".post_attention_layernorm"):

@@ -149,7 +149,7 @@ def read_prompts(path: PathLike) -> list[Prompt]:
 
 def _decode(raw: bytes, file: Path) -> str:
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in raw:  # UTF-16 without a mark: ASCII has a zero byte
+    if encoding == "utf-8" and raw.count(0) > len(raw) / 4:  # unmarked UTF-16, not a stray NUL
         encoding = "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
     try:
         text = raw.decode(encoding)

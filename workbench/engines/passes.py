@@ -14,7 +14,7 @@ from workbench.engines.generation import Batch, Generator, Ids
 from workbench.engines.interventions import find_modules
 from workbench.engines.stepping import takes_cache
 from workbench.engines.task import Progress, Task
-from workbench.engines.unhooked import LogitLog, eager
+from workbench.engines.unhooked import LogitLog, eager, has_own_generate, through_generate
 from workbench.recorder.hooks import Recorder
 from workbench.recorder.operations import OperationWatcher
 from workbench.recorder.sink import Sink
@@ -36,7 +36,7 @@ class Passes:
         tokenizer: Tokenizer | None,
     ) -> None:
         self.task, self.spool, self.progress = task, sink.spool, progress
-        self.sequences, self.tokenizer = sequences, tokenizer
+        self.model, self.sequences, self.tokenizer = model, sequences, tokenizer
         self.where: tuple[str | None, int | None] = (None, None)  # of an exception
         self.cached = config.cache and takes_cache(model)
         size = (config.batch or len(sequences)) if takes_cache(model) else 1
@@ -102,6 +102,8 @@ class Passes:
             chosen.append(self._generate(generator)(batch, self.count, self._fed(batch)))
         generator.on_logits = None
         self.sequences = captured.held_against(unhooked, self.sequences)
+        if has_own_generate(self.model):
+            self.sequences = through_generate(self.model, captured, self.sequences)
         return chosen
 
     def _recorded(self, generate: Generate, batch: Batch, forced: Ids | None) -> list[list[int]]:

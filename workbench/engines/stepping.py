@@ -152,7 +152,9 @@ class Stepper:
         mask = self._mask(rows)
         self._seen = mask if self._seen is None else torch.cat([self._seen, mask], dim=1)
         # A recurrent model's mask covers the new tokens only.
-        recurrent = not hasattr(text_config(self._model), "num_attention_heads")
+        recurrent = "cache_params" in self._parameters or not hasattr(
+            text_config(self._model), "num_attention_heads"
+        )
         arguments = {"input_ids": ids, "attention_mask": mask if recurrent else self._seen}
         if "position_ids" in self._parameters:
             arguments["position_ids"] = self._grid(rows, rows.position)

@@ -95,8 +95,7 @@ def _lost(prompt: Any, ids: list[int], tokenizer: Any) -> str | None:
         return lost_from_text(prompt, ids, tokenizer)
     if isinstance(prompt[0], int):
         return None
-    rendered = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-    return lost_from_chat(prompt, rendered, ids, tokenizer)
+    return lost_from_chat(prompt, ids, tokenizer)
 
 
 def _check(ids: list[int], index: int, new_tokens: int, config: Mapping[str, object]) -> None:

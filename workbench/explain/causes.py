@@ -101,7 +101,7 @@ def _fewer_bits(
                 if table is not None and table.is_floating_point():
                     buffers[name] = table.to(dtype).to(table.dtype)
             variants.append((lazy, f"Rounding its table to {dtype_name(dtype)} reproduces it"))
-        if unit_roundoff(dtype_name(dtype)) > replay.measure.u:
+        if unit_roundoff(dtype_name(dtype)) > replay.measure.u or dtype == replay.dtype:
             lazy = replay.model(dtype, replay.attention)
             variants.append((lazy, f"Computing it in {dtype_name(dtype)} reproduces it"))
         for lazy, sentence in variants:

@@ -70,7 +70,8 @@ def _zeros(case: Case) -> Explanation | None:
 
 def _clipped(case: Case) -> Explanation | None:
     limit = float(case.actual.abs().max())
-    if limit and case.fits(case.expected.clamp(-limit, limit)):
+    reaches = float(case.expected.abs().max()) > limit * (1 + case.tolerance)
+    if limit and reaches and case.fits(case.expected.clamp(-limit, limit)):
         true = number(float(case.expected.abs().max()))
         return Explanation("overflow", f"Values are clipped at {number(limit)}, and reach {true}")
     return None

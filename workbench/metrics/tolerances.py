@@ -16,6 +16,10 @@ FLOOR_FP32 = 16.0  # in float32, the order of a sum matters more than the roundi
 FLOOR_FP8_CACHE = 2**-7  # relative: a key on the edge between two fp8 values may go either way
 FEW_FEATURES = 16  # a narrower row can cancel to nothing, so it is measured against its neighbours
 GROSS = 0.02  # relative: a fused backend alone does not excuse more than this
+# The yardstick runs the model's own code, which may itself be wrong in 16 bits. Past both GROSS and
+# a long chain's allowance, it counts for no more than this many times what jitter gives. Eager
+# attention rounds each score, which costs about sqrt(head size) times as much as rounding q and k.
+UNCONFIRMED = 16.0
 JITTER = 0.5  # in u: the noise that shows how ill-conditioned a site is
 JITTER_REACH = 32.0  # times its allowance: further off than this, no sensitivity excuses a site
 
@@ -28,7 +32,7 @@ RESIDUAL = 1.0  # a module's output is a residual stream if it adds less than th
 RESIDUAL_ROUNDING = 2.0  # in u of each element: a block rounds its stream once for each branch
 PROPORTIONAL = 2.0  # in u: a head's output is this close to a multiple of the logits
 
-NEAR_TIE = 8.0  # in u of the largest score: routing between experts this close may go either way
+NEAR_TIE = 4.0  # in u of the largest score: each of two scores may have been rounded twice
 
 # A convention leaves the span around it right. The span's error is CANCELS times smaller than each
 # difference inside it, and than what the first would do alone. Where nothing undoes them but an

@@ -7,14 +7,14 @@ has to cancel: left to itself, it would have made the span wrong.
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from workbench.metrics import tolerances as t
 from workbench.metrics.divergence import Divergence
 from workbench.replay.judgement import Judgement
 from workbench.replay.replay import Replay
-from workbench.trace.schema import ROOT, is_within
+from workbench.trace.schema import ROOT, Record, is_within
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,23 @@ def _is_steady(judgement: Judgement) -> bool:
     }
 
 
+def _before(inside: dict[str, list[Judgement]]) -> Callable[[Record], bool]:
+    """Up to its first difference a span stays pinned, so that less rounding gathers in it."""
+    starts: dict[tuple[str, int], int] = {}
+    for span, judgements in inside.items():
+        for record in (m.record for j in judgements for m in j.faults()):
+            starts[span, record.step] = min(
+                starts.get((span, record.step), record.order), record.order
+            )
+    return lambda record: any(
+        is_within(record.module, span) and record.order < starts.get((span, record.step), 0)
+        for span in inside
+    )
+
+
 def _cancelling(replay: Replay, inside: dict[str, list[Judgement]]) -> list[Convention]:
     spans = {span: replay.blank(span) for span in inside}
-    replay.second_look(list(spans.values()), spans)
+    replay.second_look(list(spans.values()), spans=spans, held=_before(inside))
     errors = {
         n: max(float(m.errors.max()) for m in s.measured) for n, s in spans.items() if s.measured
     }

@@ -11,7 +11,7 @@ import torch
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, blocks
 from workbench.metrics.divergence import norms, widen
-from workbench.metrics.dtypes import compute_dtype, limits, roundoff
+from workbench.metrics.dtypes import compute_dtype, is_fine, limits, roundoff
 from workbench.metrics.logits import logit_sites, shift
 from workbench.metrics.nonfinite import NonFinite
 from workbench.replay.errors import (
@@ -50,6 +50,7 @@ class Measurer:
         self.tiny = float(limits(compute_dtype(trace)).tiny)
         self.logits = logit_sites(trace)
         self.shifted: dict[str, None] = {}  # the sites whose logits differ by a constant
+        self._least_shift = t.MARGIN * self.u * (t.FLOOR_FP32 if is_fine(self.u) else t.FLOOR_LEAF)
         self._scores: list[Pair] = []
         self._scales: dict[tuple[str, str, str], float] = {}
 
@@ -120,7 +121,7 @@ class Measurer:
             if self.is_logits(record):
                 level = shift(ours, theirs)
                 ours, size = ours - level, level[:, 0].double().abs() * math.sqrt(ours.shape[1])
-                if bool((size > t.GROSS * norms(theirs))[counted[rows]].any()):
+                if bool((size > self._least_shift * norms(theirs))[counted[rows]].any()):
                     self.shifted[record.module] = None
                 chances = sound.nan_to_num(neginf=-math.inf).softmax(-1)
                 found["kl"] = kl_errors(ours, theirs, chances) * (norms(theirs) / size).clamp(
@@ -171,7 +172,7 @@ class Measurer:
         """The router's logits, of this call or of the one before, show how far it really rounded.
         They also stand in for the scores of a router that chooses without `topk`.
         """
-        slack, k = torch.zeros(len(ours)), theirs.shape[1]
+        slack, k = None, theirs.shape[1]
         for pair in floats:
             recorded, logits = (
                 widen(as_rows(x, pair.record)) for x in (pair.recorded, pair.computed)

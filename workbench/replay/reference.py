@@ -74,6 +74,7 @@ class Reference:
             },
             shapes={name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()},
             dtypes={getattr(torch, compute_dtype(trace)) for trace in traces.values()},
+            buffers={name for name, _ in skeleton.named_buffers()},
         )
         self.weights = {name: Chosen(partial(self.sources.choose, name)) for name in sides}
 

@@ -193,15 +193,17 @@ class Replay:
             return self.expected(names, **options)
         return calls
 
-    def second_look(self, suspects: list[Judgement], spans: Collection[str] = ()) -> None:
-        """Measure these anew in the precise dtype, and find their yardsticks."""
+    def second_look(self, suspects: list[Judgement], **where: Any) -> None:
+        """Measure these anew in the precise dtype, and find their yardsticks. To judge them as
+        spans, give `spans` and `held` as for `PinnedRun`.
+        """
         by_name, routes = {j.module: j for j in suspects}, self.selections()
-        calls = self.expected(by_name, spans=spans, selections=routes)
+        calls = self.expected(by_name, **where, selections=routes)
         self._measure_anew(by_name, calls)
         if routes and routes.choices and any(j.faulty for j in suspects):
             tipped = Selections(tip=self.measure.u)
             self._measure_anew(
-                by_name, _nearer(calls, self.expected(by_name, spans=spans, selections=tipped))
+                by_name, _nearer(calls, self.expected(by_name, **where, selections=tipped))
             )
         truth = {pair.record.key: pair for pairs in calls for pair in pairs}
 
@@ -226,7 +228,7 @@ class Replay:
                     self.model(dtype, attention),
                     note,
                     names,
-                    spans=spans,
+                    **where,
                     selections=forced,
                     **options,
                 )
@@ -243,13 +245,23 @@ class Replay:
                 j.yardsticks[measure] = min(
                     j.yardsticks.get(measure, 0), t.MARGIN * error or math.inf
                 )
-        # One sound run is one draw. On another kernel or machine, an ill-conditioned site
-        # draws differently, so measure how far rounding its inputs can move it.
+        # That run is of the model's own code, which may be what is wrong in 16 bits.
+        usual, claimed = max(t.FLOOR_CHAIN * self.measure.u, t.GROSS / t.MARGIN), {}
+        for j in suspects:
+            claimed[j.module] = dict(j.yardsticks)
+            j.yardsticks = {measure: min(error, usual) for measure, error in j.yardsticks.items()}
+        # It is also one draw. On another kernel or machine, an ill-conditioned site draws
+        # differently. So measure how far rounding its inputs can move it.
         for seed in range(_JITTER_RUNS):
-            close = [j for j in suspects if 1 < j.excess < t.JITTER_REACH]
+            close = [
+                j
+                for j in suspects
+                if 1 < j.excess < t.JITTER_REACH or (j.faulty and claimed[j.module] != j.yardsticks)
+            ]
             noisy = {"jitter": t.JITTER * self.measure.u, "seed": seed}
             for j, measure, error in sound(close, self.precise, "eager", **noisy):
-                j.yardsticks[measure] = max(j.yardsticks.get(measure, 0.0), error)
+                confirmed = min(claimed[j.module].get(measure, 0.0), t.UNCONFIRMED * error)
+                j.yardsticks[measure] = max(j.yardsticks.get(measure, 0.0), error, confirmed)
 
     def _measure_anew(self, judgements: dict[str, Judgement], calls: Calls) -> None:
         # Routing was settled in the first pass, which alone sees the scores of other modules.

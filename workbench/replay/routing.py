@@ -6,6 +6,7 @@ So a tie can be proved with no knowledge of the model.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,10 +25,11 @@ class Selection:
     chosen: torch.Tensor  # [rows, k]
 
 
-def tie_width(scores: torch.Tensor, u: float) -> torch.Tensor:
-    """Per row: two scores this close may swap places by rounding."""
+def tie_width(scores: torch.Tensor, u: float, most: float = math.inf) -> torch.Tensor:
+    """Per row: two scores this close may swap places by rounding. They count as at most `most`."""
     least = t.FLOOR_FP32 * unit_roundoff("float32")
-    return t.NEAR_TIE * max(u, least) * widen(scores).nan_to_num(0.0, 0.0, 0.0).abs().amax(-1)
+    size = widen(scores).nan_to_num(0.0, 0.0, 0.0).abs().amax(-1)
+    return t.NEAR_TIE * torch.maximum(u * size.clamp(max=most), least * size)
 
 
 def _margin(scores: torch.Tensor, k: int) -> torch.Tensor:
@@ -77,11 +79,12 @@ def proved_ties(
     sound: torch.Tensor,
     known: Sequence[Selection],
     u: float,
-    slack: torch.Tensor,
+    slack: torch.Tensor | None,
 ) -> torch.Tensor | None:
     """Per token: whether `ours` is `sound` but for a tie. Both are `[tokens, k]` expert ids.
 
-    `slack` is how far the side's scores are known to lie from the reference's. None if nothing in
+    `slack` is how far the side's logits lie from the reference's, if they were recorded. They are
+    then the first of `known`. The result is None if nothing in
     `known` made the sound choice, so that there are no scores to ask.
     """
     wanted = sound.sort()[0]
@@ -90,13 +93,21 @@ def proved_ties(
         return None
     scores = widen(known[at[-1]].scores)
     experts = scores.shape[1]
+    # Scores made from the logits are probabilities. What lies beyond 1 is a bias, and a side that
+    # adds a large one in 16 bits loses its routing.
+    most = (
+        1.0
+        if at[-1] > 0 and slack is not None and not torch.equal(scores, known[0].scores)
+        else math.inf
+    )
+    slack = torch.zeros(len(ours)) if slack is None else slack
     picked, best = (scores.gather(1, ids.clamp(0, experts - 1)).sort()[0] for ids in (ours, sound))
-    tied = (picked - best).abs().amax(-1) <= tie_width(scores, u) + 2 * slack
+    tied = (picked - best).abs().amax(-1) <= tie_width(scores, u, most) + 2 * slack
     # Some routers choose groups of experts first. A tie there changes the candidates.
     for groups in known[: at[-1]][-1:]:
         count, k = groups.scores.shape[1], groups.chosen.shape[1]
         if len(groups.scores) == len(scores) and count < experts and experts % count == 0:
-            close = tie_width(groups.scores, u) + 2 * slack
+            close = tie_width(groups.scores, u, 2 * most) + 2 * slack
             lowest = widen(groups.scores).gather(1, groups.chosen).amin(-1, keepdim=True)
             used = widen(groups.scores).gather(1, (ours // (experts // count)).clamp(0, count - 1))
             reachable = (used >= lowest - close[:, None]).all(-1)

@@ -29,7 +29,10 @@ class Judged:
     conventions: list[Convention]
 
     def is_convention(self, module: str | None) -> bool:
-        return any(module in convention.modules for convention in self.conventions)
+        shifted = (
+            module in self.replays[0].measure.shifted and self.states.get(str(module)) == CLEAN
+        )
+        return shifted or any(module in convention.modules for convention in self.conventions)
 
 
 def unreplayable(trace: Trace) -> State | None:

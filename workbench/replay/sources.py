@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -61,6 +61,7 @@ class Sources:
     live: dict[SideName, LiveWeights]
     shapes: dict[str, tuple[int, ...]]
     dtypes: set[torch.dtype]  # those that the sides ran in
+    buffers: Container[str] = ()
     _compared: dict[tuple[Weights, Weights, str], bool] = field(default_factory=dict)
 
     def own(self, side: SideName, name: str) -> Weights | None:
@@ -96,6 +97,8 @@ class Sources:
         a, b = self.own("a", name), self.own("b", name)
         if a is None or b is None:
             return a or b
+        if name in self.buffers and self._same(a, b, name):  # loading keeps a buffer's precision
+            return max(a, b, key=lambda source: source.read(name).element_size())
         if self.is_requantised(name) or self._same(a, b, name):
             return self.own(side, name)  # its own rounding of the weight is no fault
         stored = self.files.get("a") or self.files.get("b")

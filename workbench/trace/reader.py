@@ -152,7 +152,8 @@ class Trace:
     def logits(self) -> list[Record]:
         """For each step, the record of the logits, or at the fingerprint level of the best."""
         slot = TOP if self.manifest.detail.level == "fingerprint" else PRIMARY
-        return [r for r in self.sites.get(ROOT, []) if r.slot == slot and r.stream is not None]
+        found = [r for r in self.sites.get(ROOT, []) if r.slot == slot and r.stream is not None]
+        return [r for r in found if r.axes == found[0].axes]  # a failed step's can be misshapen
 
     def rows(self, record: Record) -> Rows | None:
         """What each token row of a tensor is. An encoder's rows hold for its whole batch."""

@@ -18,6 +18,7 @@ ROOT = ""  # the root module's name; its first output holds the logits
 TOP = "top"  # the root's slot for the best logits, at the fingerprint level
 PRIMARY = "0"  # the slot of a module's first tensor, in or out
 
+UNRELATED = 1e30  # an `unhooked_error` that is no number, such as that of a NaN
 TRAINING_MODE = "training mode"  # an override: dropout was on, and capture switched it off
 
 Phase = Literal["prefill", "decode"]

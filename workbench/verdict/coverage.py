@@ -7,6 +7,7 @@ import shlex
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, module_name, percent
 from workbench.config.pairs import join_pairs
+from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Check, Finding
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import differing_causes, separating_run
@@ -79,6 +80,13 @@ def notes_of(seen: Observation, replayed: Replayed) -> list[str]:
             (f.side, f.module) == (side, leaps[0].module) for f in replayed.findings
         ):
             notes.append(f"In {side.upper()}, {_noise(leaps[0])}, within rounding.")
+    errors = [f.error for f in replayed.findings if f.error and not f.birth]
+    logits = seen.divergences.get(ROOT)
+    if len(errors) > 1 and logits and min(errors) > t.CANCELS * logits.median:
+        notes.append(
+            "Most of these differences are gone by the logits. Some may be a convention, with a "
+            "smaller fault among them: look for the one that is unlike the rest."
+        )
     return notes + _conventions(replayed) + _reference(replayed)
 
 

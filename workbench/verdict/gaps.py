@@ -16,7 +16,7 @@ from workbench.recorder.generation import QUANTISED_CACHE
 from workbench.replay.pair import Replayed
 from workbench.replay.states import State, enclosing
 from workbench.trace.reader import Trace
-from workbench.trace.schema import ROOT, TRAINING_MODE, block_of
+from workbench.trace.schema import ROOT, TRAINING_MODE, UNRELATED, block_of
 from workbench.verdict.rules import Gap
 
 States = Mapping[SideName, Mapping[str, State]]
@@ -82,8 +82,15 @@ def _without_hooks(seen: Observation, replayed: Replayed, side: SideName) -> Ite
     for index, sequence in enumerate(manifest.sequences):
         error = sequence.unhooked_error or 0
         if error > allowed or (sequence.unhooked_deficit or 0) > deficit:
-            changed = listing(manifest.detail.overrides) or "hooks on, and nothing compiled"
-            size = f"logits {percent(error)} off" if allowed < error < 1e29 else "other output than"
+            changed = (
+                listing(manifest.detail.overrides)
+                or "hooks on, nothing compiled, and no call of generate"
+            )
+            size = (
+                f"logits {percent(error)} off"
+                if allowed < error < UNRELATED
+                else "other output than"
+            )
             yield Gap(
                 f"{side.upper()} under its own settings",
                 f"for prompt {index} it gives {size} the captured run's, so the fault went away "

@@ -20,7 +20,7 @@ from workbench.engines.vllm.mapping import Match
 from workbench.engines.vllm.unhooked import Best
 from workbench.recorder.layout import Split, inherited_shard, token_axes
 from workbench.recorder.sink import Kept, Sink
-from workbench.trace.schema import PRIMARY, ROOT, Phase, Rows, Shard, Step, block_of
+from workbench.trace.schema import PRIMARY, ROOT, UNRELATED, Phase, Rows, Shard, Step, block_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _error(logits: torch.Tensor, best: Best) -> float:
     ours = logits[[token for token, _ in best]].double()
     gaps = ours - torch.tensor([logprob for _, logprob in best], dtype=torch.float64)
     size = max(x.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt() for x in (ours, logits))
-    return float((gaps.std(correction=0) / size).nan_to_num(1e30, 1e30))
+    return float((gaps.std(correction=0) / size).nan_to_num(UNRELATED, UNRELATED))
 
 
 class RankCapture:
