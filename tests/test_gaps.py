@@ -60,7 +60,7 @@ def test_a_replay_that_crashes_is_a_gap_and_its_message_can_be_redacted(monkeypa
     def crash(self):
         raise KeyError("a private word")
 
-    monkeypatch.setattr(Replay, "judge", crash)
+    monkeypatch.setattr(Replay, "screen", crash)
     broken = variant("llama")
     broken.get_submodule(ATTENTION).scaling *= 1.2
     result = wb.compare(base("llama"), broken, **ASK)
@@ -94,7 +94,7 @@ def test_an_explanation_that_crashes_leaves_the_verdict(monkeypatch, step):
     assert any("no explanation" in check.detail for check in result.checks if not check.ran)
 
 
-def test_a_bug_in_the_installed_code_is_not_blamed_on_the_good_trace(monkeypatch):
+def test_a_bug_in_the_installed_code_is_not_blamed_on_the_good_trace(monkeypatch, checkpoint):
     model = variant("llama")
     good = wb.capture(model, **ASK)
     kind = type(model.get_submodule(MLP))
@@ -106,6 +106,12 @@ def test_a_bug_in_the_installed_code_is_not_blamed_on_the_good_trace(monkeypatch
     assert verdict.status in ("diverge", "collapse")
     assert (verdict.side, verdict.module) == (None, "model.layers.0.mlp")
     assert "same code as B" in verdict.summary and "faulty" not in set(result.table.state_a)
+    for other in (
+        wb.compare(model, good),
+        wb.compare(good, good, model=checkpoint),
+        wb.audit(good, model=checkpoint),
+    ):
+        assert other.verdict.side is None and "patched in this process" in other.verdict.summary
 
 
 def test_a_trace_with_a_wrong_linear_is_still_blamed_as_a():

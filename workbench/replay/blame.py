@@ -8,6 +8,7 @@ from workbench.checkpoint.lazy import is_linear, is_lookup
 from workbench.config.engines import DEFAULT
 from workbench.engines.spec import specs
 from workbench.metrics.findings import Finding, SideName, other_side
+from workbench.recorder.modules import is_library_code
 from workbench.replay.reference import Reference
 from workbench.trace.schema import is_within
 
@@ -36,43 +37,51 @@ def rests_on_model_code(reference: Reference, finding: Finding) -> bool:
 
 
 def with_blame_settled(reference: Reference, found: list[Finding]) -> list[Finding]:
-    """B has the user's word against it as well as the replay's. A has only the replay's, and so
-    has the B of an audit.
-    """
-    sources, settled = reference.sources, []
+    settled = []
     for finding in found:
-        side, other = finding.side, other_side(finding.side)
-        if any((f.side, f.module) == (other, finding.module) for f in found):
-            settled.append(finding)
-            continue
-        weights = [name for name in sources.shapes if name.rpartition(".")[0] == finding.module]
-        borrowed = any(not sources.own("a", n) and sources.own("b", n) for n in weights)
-        if (
-            side == "a"
-            and "a" in sources.live
-            and borrowed
-            and finding.module in reference.traces["b"].sites
-        ):
+        shared = any(
+            (f.side, f.module) == (other_side(finding.side), finding.module) for f in found
+        )
+        if not shared and _is_on_bs_weights(reference, finding):
             what = "differs from A's module of that name, on the same input"
             finding = finding.replace(side="b", kind="weights", what=what, error=None, why=None)
-        elif rests_on_model_code(reference, finding) and _is_doubtful(reference, finding):
-            why = (
-                f"The replay runs the same code as {other.upper()}, so it cannot say which of the "
-                "two is right: the installed code may be the one with the bug"
-            )
-            finding = finding.replace(doubted=True, why=why)
+        elif rests_on_model_code(reference, finding) and (
+            why := _doubt(reference, finding, shared)
+        ):
+            finding = finding.replace(doubted=True, why=f"{why}, so it cannot say who is right")
         settled.append(finding)
     return settled
 
 
-def _is_doubtful(reference: Reference, finding: Finding) -> bool:
-    if finding.side == "b":
-        spec = specs().get(reference.traces["b"].manifest.effective.get("engine", ""))
-        other_release = (
-            spec is not None and spec.transformers_modules and not may_share_code(reference, "b")
-        )
-        return reference.sides["a"].is_reference and other_release
-    lent = any(is_within(str(finding.module), name) for name in reference.own_code)
-    if lent:
-        return reference.lender == "b"
-    return not _shares_code(reference, "a") and may_share_code(reference, "b")
+def _is_on_bs_weights(reference: Reference, finding: Finding) -> bool:
+    """A has another module there, which was held against a stock one made of B's weights."""
+    sources = reference.sources
+    weights = [name for name in sources.shapes if name.rpartition(".")[0] == finding.module]
+    borrowed = any(not sources.own("a", name) and sources.own("b", name) for name in weights)
+    return (
+        finding.side == "a"
+        and "a" in sources.live
+        and borrowed
+        and finding.module in reference.traces["b"].sites
+    )
+
+
+def _doubt(reference: Reference, finding: Finding, shared: bool) -> str | None:
+    """B has the user's word against it as well as the replay's. A has only the replay's, and so has
+    the B of an audit, and a difference that both sides share.
+    """
+    side, name = finding.side, str(finding.module)
+    module = reference.skeleton.get_submodule(name)
+    patched = type(module).__module__.startswith(f"{DEFAULT}.") and not is_library_code(module)
+    if side == "a" and not shared:
+        lent = any(is_within(name, own) for own in reference.own_code)
+        like_b = not _shares_code(reference, "a") and may_share_code(reference, "b")
+        if reference.lender == "b" if lent else like_b:
+            return "The replay runs the same code as B"
+    if patched and reference.sides[side].module is None:
+        return f"The replay runs a {type(module).__name__} that has been patched in this process"
+    spec = specs().get(reference.traces[side].manifest.effective.get("engine", ""))
+    other_release = spec and spec.transformers_modules and not may_share_code(reference, side)
+    if other_release and (shared or reference.sides["a"].is_reference):
+        return f"The replay runs another release of {DEFAULT} than {side.upper()} did"
+    return None

@@ -14,6 +14,7 @@ from workbench.metrics import tolerances as t
 from workbench.metrics.divergence import Divergence
 from workbench.replay.judgement import Judgement
 from workbench.replay.replay import Replay
+from workbench.replay.yardstick import SecondLook
 from workbench.trace.schema import ROOT, Record, is_within
 
 
@@ -82,7 +83,7 @@ def _before(inside: dict[str, list[Judgement]]) -> Callable[[Record], bool]:
 
 def _cancelling(replay: Replay, inside: dict[str, list[Judgement]]) -> list[Convention]:
     spans = {span: replay.blank(span) for span in inside}
-    replay.second_look(list(spans.values()), spans=spans, held=_before(inside))
+    SecondLook(replay, spans.values(), spans, _before(inside)).run()
     errors = {
         n: max(float(m.errors.max()) for m in s.measured) for n, s in spans.items() if s.measured
     }

@@ -72,7 +72,7 @@ def drift(replay: Replay, conventions: Collection[Convention]) -> Drift:
     routes = replay.selections()
     try:
         recorded, truth = free(replay.model(replay.precise, replay.quick_attention), routes)
-    except (RuntimeError, TypeError, NotImplementedError):  # not all code has float64
+    except Exception:  # not all code has float64
         routes = replay.selections()
         recorded, truth = free(replay.model(torch.float32, replay.quick_attention), routes)
 

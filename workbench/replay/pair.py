@@ -45,9 +45,7 @@ class Replayed:
     whole: dict[SideName, State] = field(default_factory=dict)  # of each side with no replay
     findings: list[Finding] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    unfinished: list[Check] = field(
-        default_factory=list
-    )  # steps that a proof needs, and that failed
+    unfinished: list[Check] = field(default_factory=list)  # needed steps that failed
     leaps: dict[SideName, list[Finding]] = field(default_factory=dict)  # between repeated runs
     unsteady: list[SideName] = field(default_factory=list)  # their repeats differ, unjudged
     band: dict[str, Spread] = field(default_factory=dict)
@@ -80,12 +78,7 @@ def replay_pair(
         _judge(out, seen, side, bool(splits[side]))
     steady = evident_faults(seen) + _wrong_weights(out, seen)
     if not out.is_complete(seen):
-        steady += [
-            s
-            for side in splits
-            for s in splits[side]
-            if repeats.is_past_rounding(seen.traces[side], s)
-        ]
+        steady += [split for side in splits for split in _unproved(out, seen, splits[side])]
     if not (out.judged or steady or any(n.findings for n in seen.nonfinite.values())):
         steady += faults_of_b(seen)
     found = [
@@ -171,6 +164,13 @@ def _judge(out: Replayed, seen: Observation, side: SideName, by_rank: bool) -> N
             name, True, f"{judged} of {count(len(trace.sites), 'site')} judged on their own inputs"
         )
     )
+
+
+def _unproved(out: Replayed, seen: Observation, splits: list[Finding]) -> list[Finding]:
+    """Ranks that part, at a module that the replay has not faulted. Its finding would say more."""
+    proved = {(f.side, f.module) for judged in out.judged.values() for f in judged.findings}
+    large = (s for s in splits if repeats.is_past_rounding(seen.traces[s.side], s))
+    return [split for split in large if (split.side, split.module) not in proved]
 
 
 def _wrong_weights(out: Replayed, seen: Observation) -> list[Finding]:

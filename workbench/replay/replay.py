@@ -1,15 +1,12 @@
 """Pinned replay: judge every module of a side on exactly the input that it had.
 
-One pass in float32 clears the modules that are within rounding outright. The rest may only be
-ill-conditioned, so each is then held against a yardstick: the error of a sound model in the side's
-own dtype, pinned the same way.
+One pass in float32 clears the modules that are within rounding outright.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +21,7 @@ from workbench.metrics.harm import kl_divergence
 from workbench.metrics.nonfinite import NonFinite
 from workbench.replay.idle import idle_attention
 from workbench.replay.judgement import Judgement
-from workbench.replay.measure import Measure, Measurer
+from workbench.replay.measure import Measurer
 from workbench.replay.pinning import Pair, PinnedRun, declared_kv_dtype
 from workbench.replay.reference import Reference
 from workbench.replay.routing import Selections
@@ -32,7 +29,6 @@ from workbench.trace.reader import Key, Trace
 from workbench.trace.schema import block_of
 
 _KEPT_BYTES = 2**28  # of expected values held at once, for the yardstick and the explanations
-_JITTER_RUNS = 3
 _LONGEST_EAGER = 256  # tokens
 
 Calls = list[list[Pair]]
@@ -98,7 +94,8 @@ class Replay:
         with idle_attention(lazy.model, self.trace, judged):
             return run.run()
 
-    def judge(self) -> None:
+    def screen(self) -> None:
+        """The first pass. What it leaves faulty is only a suspect: see `yardstick`."""
         screen, selections = self.model(torch.float32, self.quick_attention), self.selections()
         known = {name for name, _ in screen.model.named_modules()} - screen.unknown
         filtered = bool(self.trace.manifest.detail.filters)
@@ -120,8 +117,6 @@ class Replay:
         # A parent can't be judged either, if a child without weights was not recorded.
         for name in self.weightless:
             self.judgements.pop(self.recorded_ancestor(name), None)
-        for group in self.groups([name for name, j in self.judgements.items() if j.faulty]):
-            self.second_look([self.judgements[name] for name in group])
 
     def recorded_ancestor(self, name: str) -> str:
         while name and name not in self.trace.sites:
@@ -184,7 +179,7 @@ class Replay:
 
         try:
             self.run(lazy or self.model(self.precise), keep, names, **options)
-        except (RuntimeError, TypeError, NotImplementedError):
+        except Exception:
             if lazy is not None or self.precise == torch.float32:
                 raise
             self.precise = torch.float32  # some models' code, and some devices, have no float64
@@ -193,112 +188,10 @@ class Replay:
             return self.expected(names, **options)
         return calls
 
-    def second_look(self, suspects: list[Judgement], **where: Any) -> None:
-        """Measure these anew in the precise dtype, and find their yardsticks. To judge them as
-        spans, give `spans` and `held` as for `PinnedRun`.
-        """
-        by_name, routes = {j.module: j for j in suspects}, self.selections()
-        calls = self.expected(by_name, **where, selections=routes)
-        self._measure_anew(by_name, calls)
-        if routes and routes.choices and any(j.faulty for j in suspects):
-            tipped = Selections(tip=self.measure.u)
-            self._measure_anew(
-                by_name, _nearer(calls, self.expected(by_name, **where, selections=tipped))
-            )
-        truth = {pair.record.key: pair for pairs in calls for pair in pairs}
-
-        def sound(
-            among: list[Judgement], dtype: torch.dtype, attention: str, **options: Any
-        ) -> Iterator[tuple[Judgement, Measure, float]]:
-            """The worst errors of a sound model in `dtype`, on the routes that the truth took."""
-            worst: dict[tuple[str, Measure], float] = {}
-
-            def note(pairs: list[Pair]) -> None:
-                known = [p for p in pairs if p.record.key in truth]
-                against = [replace(truth[p.record.key], recorded=p.computed) for p in known]
-                for m in self.measure.floats(against):
-                    key = (str(m.record.owner), m.measure)
-                    worst[key] = max(
-                        worst.get(key, 0.0), float(m.errors.nan_to_num(posinf=0).max())
-                    )
-
-            if among:
-                names, forced = {j.module for j in among}, self.selections(routes)
-                self.run(
-                    self.model(dtype, attention),
-                    note,
-                    names,
-                    **where,
-                    selections=forced,
-                    **options,
-                )
-            return ((by_name[name], measure, error) for (name, measure), error in worst.items())
-
-        for j, measure, error in sound(
-            [j for j in suspects if j.faulty], self.dtype, self.attention
-        ):
-            j.yardsticks[measure] = error
-        # A fused backend may itself depart from the model's definition, and so excuse too much.
-        excused = [j for j in suspects if j.yardsticks and not j.faulty and j.error() > t.GROSS]
-        if self.attention != "eager":
-            for j, measure, error in sound(excused, self.dtype, "eager"):
-                j.yardsticks[measure] = min(
-                    j.yardsticks.get(measure, 0), t.MARGIN * error or math.inf
-                )
-        # That run is of the model's own code, which may be what is wrong in 16 bits.
-        usual, claimed = max(t.FLOOR_CHAIN * self.measure.u, t.GROSS / t.MARGIN), {}
-        for j in suspects:
-            claimed[j.module] = dict(j.yardsticks)
-            j.yardsticks = {measure: min(error, usual) for measure, error in j.yardsticks.items()}
-        # It is also one draw. On another kernel or machine, an ill-conditioned site draws
-        # differently. So measure how far rounding its inputs can move it.
-        for seed in range(_JITTER_RUNS):
-            close = [
-                j
-                for j in suspects
-                if 1 < j.excess < t.JITTER_REACH or (j.faulty and claimed[j.module] != j.yardsticks)
-            ]
-            noisy = {"jitter": t.JITTER * self.measure.u, "seed": seed}
-            for j, measure, error in sound(close, self.precise, "eager", **noisy):
-                confirmed = min(claimed[j.module].get(measure, 0.0), t.UNCONFIRMED * error)
-                j.yardsticks[measure] = max(j.yardsticks.get(measure, 0.0), error, confirmed)
-
-    def _measure_anew(self, judgements: dict[str, Judgement], calls: Calls) -> None:
-        # Routing was settled in the first pass, which alone sees the scores of other modules.
-        for judgement in judgements.values():
-            judgement.measured = [m for m in judgement.measured if m.measure == "integer"]
-        for pairs in calls:
-            judgements[str(pairs[0].record.owner)].measured += self.measure.floats(pairs)
-        for judgement in judgements.values():
-            judgement.measured.sort(key=lambda m: m.record.order)
-
 
 def _copy(pair: Pair) -> Pair:
     given = None if pair.given is None else pair.given.clone()
     return Pair(pair.record, pair.recorded.clone(), pair.computed.clone(), given)
-
-
-def _nearer(calls: Calls, tipped: Calls) -> Calls:
-    """Where the routes were not recorded, a token with a tie is held against the nearer of the two
-    outcomes. The runs are the same for every other token.
-    """
-    others = {pair.record.key: pair.computed for pairs in tipped for pair in pairs}
-
-    def nearer(pair: Pair) -> Pair:
-        other, axes = others.get(pair.record.key, pair.computed), pair.record.axes
-        features = [axis for axis in range(other.ndim) if axis not in axes]
-        if not (axes and features):
-            return pair
-        one, two = (
-            (x.double() - pair.recorded).square().sum(features, keepdim=True)
-            for x in (pair.computed, other)
-        )
-        return replace(pair, computed=torch.where(two < one, other, pair.computed))
-
-    return [
-        [nearer(pair) for pair in pairs] if all(p.record.is_float for p in pairs) else pairs
-        for pairs in calls
-    ]
 
 
 def _fusable(model: torch.nn.Module) -> bool:

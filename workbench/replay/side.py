@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from workbench.metrics.divergence import Divergence
@@ -13,6 +14,7 @@ from workbench.replay.faults import is_gathered, replay_findings
 from workbench.replay.reference import Reference
 from workbench.replay.replay import Replay
 from workbench.replay.states import CLEAN, FAULTY, Added, State, unjudged
+from workbench.replay.yardstick import SecondLook
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT
 
@@ -58,9 +60,13 @@ def judge_run(
     ranks: list[int | None] = [*range(trace.manifest.ranks)] if by_rank else [None]
     replays = [Replay(reference, side, trace, nonfinite, rank) for rank in ranks]
     for replay in replays:
-        replay.judge()
-    whole = not by_rank and replays[0].finite
-    conventions = find_conventions(replays[0], divergences) if whole else []
+        replay.screen()
+        for group in replay.groups([name for name, j in replay.judgements.items() if j.faulty]):
+            SecondLook(replay, [replay.judgements[name] for name in group]).run()
+    conventions: list[Convention] = []
+    if not by_rank and replays[0].finite:
+        with suppress(Exception):  # a span that cannot run excuses nothing
+            conventions = find_conventions(replays[0], divergences)
     undone = {module for convention in conventions for module in convention.modules}
     # What depends on something unrecorded can be cleared by a match, and not accused by a mismatch.
     opaque = {name for name, module in trace.modules.items() if not module.replayable}

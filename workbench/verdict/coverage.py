@@ -82,7 +82,8 @@ def notes_of(seen: Observation, replayed: Replayed) -> list[str]:
             notes.append(f"In {side.upper()}, {_noise(leaps[0])}, within rounding.")
     errors = [f.error for f in replayed.findings if f.error and not f.birth]
     logits = seen.divergences.get(ROOT)
-    if len(errors) > 1 and logits and min(errors) > t.CANCELS * logits.median:
+    cancel = len(errors) > 1 and logits and min(errors) > t.CANCELS * logits.median
+    if cancel and not seen.harmful:
         notes.append(
             "Most of these differences are gone by the logits. Some may be a convention, with a "
             "smaller fault among them: look for the one that is unlike the rest."

@@ -19,8 +19,8 @@ from workbench.verdict.gaps import States, find_gaps
 from workbench.verdict.rules import Gap, Status, decide
 
 _DOUBTED = unjudged(
-    "the sides differ there, and the replay runs the same code as one of them",
-    "Judge both traces where a third release of the model's code is installed.",
+    "they differ from a reference that may itself be wrong",
+    "Judge the traces again under another, unpatched release of the model's code.",
 )
 
 

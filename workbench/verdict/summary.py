@@ -50,10 +50,8 @@ def statement(seen: Observation, finding: Finding) -> str:
     if finding.module is None:
         first = f"{side} {finding.what}."
     elif finding.doubted:
-        first = (
-            f"A and B differ at {module_name(finding.module)}: in {side} it "
-            f"{finding.what}{place(finding)}."
-        )
+        subject = f"{side} and the reference differ at {module_name(finding.module)}"
+        first = f"{subject}: in {side} it {finding.what}{place(finding)}."
     else:
         subject = f"In {side} ({compute_dtype(seen.traces[finding.side])}), "
         first = f"{subject}{module_name(finding.module)} {finding.what}{place(finding)}."
@@ -133,10 +131,10 @@ def _defect(seen: Observation, evidence: Evidence) -> Verdict:
 
 
 def _not_covered(gaps: Sequence[Gap]) -> str:
-    more = len(gaps) - _MOST_GAPS
-    return "".join(
-        f" Not covered: {gap}" for gap in gaps[:_MOST_GAPS]
-    ) + f" See {count(more, 'more gap')}." * (more > 0)
+    sentences = [f" Not covered: {gap}" for gap in gaps[:_MOST_GAPS]]
+    if len(gaps) > _MOST_GAPS:
+        sentences.append(f" See {count(len(gaps) - _MOST_GAPS, 'more gap')}.")
+    return "".join(sentences)
 
 
 def _unproved(seen: Observation, evidence: Evidence) -> Verdict:
