@@ -107,6 +107,7 @@ def test_the_modes_of_the_caller_do_not_reach_the_reference():
     assert [finding.module for finding in result.findings] == [culprit]
 
 
+@pytest.mark.slow
 def test_overflow_is_named_inside_predicted_and_cured():
     wide, narrow = overflowing(torch.float32), overflowing(torch.float16)
     layers = [f"model.layers.{n}.mlp" for n in (0, 2)]
@@ -148,6 +149,7 @@ def test_flushed_values_are_counted():
     assert table.flushed_b[0] == 3 * len(IDS[0])
 
 
+@pytest.mark.slow
 def test_noise_is_not_blamed_on_the_configuration():
     result, culprit = planted("racing_writes", repeats=3)
     assert (result.verdict.kind, result.verdict.module) == ("nondeterminism", culprit)

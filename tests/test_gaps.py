@@ -34,6 +34,7 @@ def test_a_gap_names_its_site_and_the_next_step(open_result):
     assert set(table.state_a) == {"clean"}
 
 
+@pytest.mark.slow
 def test_every_view_says_what_was_not_covered(open_result, tmp_path):
     (gap,) = open_result.gaps
     views = [
@@ -94,6 +95,7 @@ def test_an_explanation_that_crashes_leaves_the_verdict(monkeypatch, step):
     assert any("no explanation" in check.detail for check in result.checks if not check.ran)
 
 
+@pytest.mark.slow
 def test_a_bug_in_the_installed_code_is_not_blamed_on_the_good_trace(monkeypatch, checkpoint):
     model = variant("llama")
     good = wb.capture(model, **ASK)

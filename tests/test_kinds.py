@@ -5,22 +5,9 @@ import pytest
 import workbench as wb
 from benchmarks.kinds import GAP, KINDS
 
-# The quick subset has every case in one dtype.
-CASES = [
-    pytest.param(
-        case,
-        id=name,
-        marks=[pytest.mark.slow]
-        * (
-            "compiled" in name
-            or (name.endswith("32") and name.replace("float32", "bfloat16") in KINDS)
-        ),
-    )
-    for name, case in KINDS.items()
-]
 
-
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", KINDS.values(), ids=KINDS)
 def test_a_case_gets_its_verdict(case):
     built = case.build()
     result = wb.compare(built.a, built.b, **{"new_tokens": 4, **built.options})

@@ -39,6 +39,7 @@ def test_a_fingerprint_estimates_what_a_full_trace_measures(family):
     assert result.harm.kl <= full.harm.kl + 1e-5
 
 
+@pytest.mark.slow
 def test_fingerprints_point_to_the_layers_that_a_replay_then_judges():
     broken = variant("llama", "bfloat16", "eager")
     culprit, ask = FAULTS["heads_permuted"].plant(broken, 2), {"prompts": prompts("llama")}

@@ -17,6 +17,7 @@ from workbench.checkpoint.weights import CheckpointWeights
 from workbench.formats.gptq import ones_word
 from workbench.runner.sides import Side
 
+pytestmark = pytest.mark.slow
 ASK = {"prompts": IDS[:1], "new_tokens": 2}
 DOWN = f"{MLP}.down_proj"
 DAMAGE = {

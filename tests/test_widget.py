@@ -94,6 +94,7 @@ def test_without_ipywidgets_it_says_what_to_install(monkeypatch):
         wb.Workbench("m")
 
 
+@pytest.mark.slow
 def test_saved_traces_and_the_python_that_repeats_them(tmp_path):
     a = wb.capture(overflowing(), prompts=IDS, new_tokens=2, out=tmp_path / "a.zip")
     wb.capture(overflowing("float16"), follow=a, out=tmp_path / "b.zip")
