@@ -70,6 +70,7 @@ def test_it_needs_only_torch(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "gpt_bigcode", "t5"])
+@pytest.mark.slow
 def test_generate_leaves_an_ordinary_trace(record, out, family):
     model = variant(family)
     ids = PADDED.flip(1) if family == "t5" else PADDED
@@ -108,6 +109,7 @@ def by_hand(model):
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_healthy_model_agrees_however_it_is_driven(record, out, checkpoint, drive, dtype):
     torch.manual_seed(0)
     model = variant("llama", dtype)

@@ -33,6 +33,7 @@ def first_logits(model, ids):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_hooks_change_no_bit_and_decode_matches_generate(name):
     model = base(name)
     trace = wb.capture(model, prompts=prompts(name)[:1], new_tokens=4)
@@ -216,6 +217,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", [*TINY, *OTHERS])
+@pytest.mark.slow
 def test_stepping_a_padded_batch_gives_the_tokens_of_generate(name):
     model = OTHERS[name]() if name in OTHERS else base(name)
     trace = wb.capture(model, prompts=IDS, new_tokens=4, only_layers=0)

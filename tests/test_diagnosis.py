@@ -86,6 +86,7 @@ def test_the_checkpoint_settles_which_live_side_has_wrong_weights(checkpoint):
 @pytest.mark.parametrize(
     "dtypes", list(itertools.permutations(["float32", "float16", "bfloat16"], 2))
 )
+@pytest.mark.slow
 def test_casts_of_one_model_agree_whichever_side_has_the_weights(dtypes, saved):
     sides = {name: variant("llama", dtype) for name, dtype in zip("ab", dtypes)}
     if saved in sides:

@@ -10,6 +10,7 @@ from workbench.trace.schema import block_of
 
 
 @pytest.mark.parametrize("family", TINY)
+@pytest.mark.slow
 def test_leaving_out_other_blocks_attention_changes_no_bit(family, monkeypatch):
     b = variant(family, "bfloat16", "eager")
     result = wb.compare(base(family), b, prompts=prompts(family), new_tokens=3)
