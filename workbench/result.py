@@ -38,6 +38,7 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import Operation
 from workbench.verdict.rules import Gap
 from workbench.verdict.summary import Verdict
+from workbench.verdict.tested import Tested
 from workbench.views import plain
 from workbench.views.command import Repeat, repeat
 from workbench.views.comparison import Comparison
@@ -94,6 +95,11 @@ class Result:
     def gaps(self) -> list[Gap]:
         """What the verdict does not cover. One that `.matters` rules out `agree`."""
         return list(self._case.evidence.gaps)
+
+    @property
+    def tested(self) -> Tested:
+        """How far the verdict reaches: prompts, context, generated tokens and conditions."""
+        return self._case.evidence.tested
 
     @property
     def triage(self) -> Triage | None:

@@ -20,6 +20,7 @@ from workbench.trace.schema import Operation
 from workbench.verdict.coverage import checks_of, closer_look, notes_of
 from workbench.verdict.gaps import States, find_gaps
 from workbench.verdict.rules import Gap, Status, decide
+from workbench.verdict.tested import Tested, reach_of
 
 _DOUBTED = unjudged(
     "they differ from a reference that may itself be wrong",
@@ -41,8 +42,10 @@ class Evidence:
     closer_look: str | None  # after fingerprints: the layers to capture in full
     checks: Sequence[Check]
     notes: Sequence[str]
+    tested: Tested
     scored: Mapping[SideName, Scored] = field(default_factory=dict)  # sides with only logprobs
     trigger: tuple[str, ...] = ()
+    trigger_sentence: str | None = None  # what a triage's runs show, in words
     # What explaining adds.
     overflows: Sequence[Operation] = ()  # the worst in each module
     operations: Sequence[Operation] = ()  # of the culprit
@@ -72,6 +75,7 @@ def weigh(seen: Observation, replayed: Replayed) -> Evidence:
         closer_look=layers,
         checks=checks_of(seen, replayed),
         notes=notes_of(seen, replayed) + advice,
+        tested=reach_of(seen),
         scored=replayed.scored,
         trigger=next((s.trigger for s in replayed.scored.values() if s.findings), ()),
     )

@@ -19,6 +19,7 @@ from workbench.replay.pair import Replayed
 from workbench.replay.states import State
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, TRAINING_MODE, UNRELATED, block_of, enclosing
+from workbench.verdict.configs import config_differences
 from workbench.verdict.rules import Gap
 
 States = Mapping[SideName, Mapping[str, State]]
@@ -29,6 +30,7 @@ def find_gaps(seen: Observation, replayed: Replayed, states: States) -> list[Gap
     if seen.a.failed or seen.b.failed:
         return [] if seen.has_logprobs else list(_sites(seen, states, []))
     gaps = [*_generation(seen), *_idle_differences(seen), *_integer_results(seen)]
+    gaps += _unexercised_keys(seen, replayed)
     for side, trace in seen.traces.items():
         gaps += [
             *_without_hooks(seen, replayed, side),
@@ -83,6 +85,17 @@ def _idle_differences(seen: Observation) -> Iterator[Gap]:
         yield Gap("batch", why, "Compare prompts of text alone, or leave batch= out.")
     if "cache" in differing and run.detail.new_tokens < 2:
         yield Gap("cache", "no step read from the KV cache", "Ask for two or more new tokens.")
+
+
+def _unexercised_keys(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
+    """A key that differs and leaves every module right may still act on other prompts, as a window
+    does on longer ones. Where a fault was found, the settings show the keys.
+    """
+    model = replayed.reference.skeleton if replayed.reference else None
+    for one in [] if replayed.findings else config_differences(seen.a, seen.b, model):
+        why = f"the config says {_shown(one.a)} in A and {_shown(one.b)} in B, and these prompts "
+        step = "Give both sides the same value, or a prompt on which it acts, such as a longer one."
+        yield Gap(one.key, f"{why}did not show what that changes", step)
 
 
 def _integer_results(seen: Observation) -> Iterator[Gap]:

@@ -15,6 +15,7 @@ from workbench.metrics.tolerances import COLLAPSE_ERROR, COLLAPSE_KL
 from workbench.verdict.coverage import CONVENTION
 from workbench.verdict.evidence import Evidence
 from workbench.verdict.rules import Gap
+from workbench.verdict.trigger import trigger_sentence
 
 _MOST_GAPS = 2  # in a summary
 
@@ -166,21 +167,30 @@ def _unproved(seen: Observation, evidence: Evidence) -> Verdict:
         look = f"{look[:-1]}: capture with --only-layers {evidence.closer_look} for a replay."
     gaps = _not_covered([gap for gap in evidence.gaps if gap.matters])
     summary = f"{opening}{gaps}{look} {_harm_sentence(seen)}"
+    summary += f" {_reach(seen, evidence)}" if status == "inconclusive" and seen.harm else ""
     if suspect is None:
         return Verdict(status, summary)
     side = suspect.side if status == "collapse" and not may_be_a_convention(seen) else None
     return _about(suspect.replace(kind=None), status, summary, side)
 
 
+def _reach(seen: Observation, evidence: Evidence) -> str:
+    if seen.b.manifest.model.output == "example":
+        return "Tested on the given inputs only."
+    return f"Tested on {evidence.tested}."
+
+
 def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
+    reach = _reach(seen, evidence)
     if evidence.scored:
         side, scored = list(evidence.scored.items())[-1]
         opening = (
-            f"{side.upper()}'s logprobs are within {number(scored.worst)} nats of the checkpoint's "
-            f"in float32, where rounding allows {number(scored.allowed)}."
+            f"Only {side.upper()}'s logprobs were seen, and no module. They are within "
+            f"{number(scored.worst)} nats of the checkpoint's in float32, where rounding allows "
+            f"{number(scored.allowed)}."
         )
         gaps = _not_covered(evidence.gaps)
-        return Verdict(evidence.status, f"{opening} {_harm_sentence(seen)}{gaps}")
+        return Verdict(evidence.status, f"{opening} {reach} {_harm_sentence(seen)}{gaps}")
     module, worst = max(seen.matched, key=lambda pair: pair[1].worst)
     sites = count(len(seen.matched), "site")
     size = f"{'about ' * seen.estimated}{percent(worst.worst)}"
@@ -201,9 +211,8 @@ def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
             f"A and B stay within rounding of each other at all {sites}, so a fault could be no "
             "larger than that."
         )
-    return Verdict(
-        evidence.status, f"{opening}{largest} {_harm_sentence(seen)}{_not_covered(evidence.gaps)}"
-    )
+    gaps = _not_covered(evidence.gaps)
+    return Verdict(evidence.status, f"{opening} {reach}{largest} {_harm_sentence(seen)}{gaps}")
 
 
 def describe(seen: Observation, evidence: Evidence) -> Verdict:
@@ -218,10 +227,7 @@ def describe(seen: Observation, evidence: Evidence) -> Verdict:
         for side, trace in seen.traces.items()
         for label in trace.manifest.labels
     )
-    needs = f" It goes away without {listing(evidence.trigger)}." if evidence.trigger else ""
-    needs = needs.replace("without", "without any one of") if len(evidence.trigger) > 1 else needs
+    summary = " ".join(filter(None, [verdict.summary, trigger_sentence(evidence)]))
     own = own_name(seen, verdict.module)
     verdict = replace(verdict, own_module=own and own[1])
-    return replace(
-        verdict, summary=verdict.summary + needs, labels=tuple(labels), trigger=evidence.trigger
-    )
+    return replace(verdict, summary=summary, labels=tuple(labels), trigger=evidence.trigger)
