@@ -35,6 +35,14 @@ class Finding:
     birth: bool = False  # an inf or NaN originates here
     error: float | None = None  # relative, on the module's own input
     doubted: bool = False  # the sides differ here, and the reference may be the wrong one
+    damage: float | None = None  # the relative error of a weight that is proved to be damaged
+    # The modules that differ from the reference only because of this, each with its side.
+    explains: tuple[tuple[SideName, str], ...] = ()
+
+    @property
+    def is_other_weights(self) -> bool:
+        """The side has other weights as a whole, as a fine-tune does. No module is at fault."""
+        return self.kind == "weights" and self.module is None
 
     def replace(self, **changes: object) -> Finding:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -73,13 +81,15 @@ def at_module(
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """Different inputs first, then origins of inf or NaN, then the earliest. One for each module:
-    it keeps the place of the first, and takes wrong weights as the cause if any says so.
+    """Different inputs first, then damaged weights from the worst down, then origins of inf or NaN,
+    then the earliest. That a side has other weights as a whole comes last. One for each module: it
+    keeps the place of the first, and takes wrong weights as the cause if any says so.
     """
+    findings = list(findings)
+    explained = {place for finding in findings for place in finding.explains}
+    standing = (f for f in findings if f.birth or (f.side, f.module) not in explained)
     merged: dict[tuple[str, str | None], Finding] = {}
-    for finding in sorted(
-        findings, key=lambda f: (f.kind != "inputs", not f.birth, f.step, f.order, f.phase is None)
-    ):
+    for finding in sorted(standing, key=_precedence):
         first = merged.setdefault((finding.side, finding.module), finding)
         if first.phase is None and finding.phase is not None:
             first, finding = finding, first
@@ -87,8 +97,13 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
             how = f"; {first.why[0].lower()}{first.why[1:]}" if first.why else ""
             pattern = how if first.kind != "precision" else ""
             first = first.replace(kind="weights", why=f"{finding.why}{pattern}")
-        merged[first.side, first.module] = first
+        merged[first.side, first.module] = first.replace(damage=first.damage or finding.damage)
     return list(merged.values())
+
+
+def _precedence(f: Finding) -> tuple[float, ...]:
+    cause = (f.kind != "inputs", f.is_other_weights, -(f.damage or 0), not f.birth)
+    return (*cause, f.step, f.order, f.phase is None)
 
 
 @dataclass(frozen=True)

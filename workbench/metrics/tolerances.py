@@ -92,6 +92,24 @@ SAME_SKETCH = 2e-5  # relative: float32 sums of equal weights in another order
 SKETCH_ROUNDING = 2.0  # in u: a cast moves a weight by 0.4u, and a sketch is good to a factor of 3
 SIBLINGS = 1.01  # times both roundings: a float16 and a bfloat16 copy of one weight
 
+# Training against damage. In three real fine-tunes (SmolLM2-135M-Instruct, DistilBERT on SST-2 and
+# BERT on NER), the median matrix moved by 4% to 8%. No cosine was under 0.94, no gain was off by
+# more than 0.5% (5% for a vector), and no largest magnitude grew by more than 8%. No tensor, and no
+# channel that lost its values, moved by more than 1.9 times the median matrix's RMS step.
+FEWEST_TRAINED = 2  # matrices: a single one that changed is named, however it changed
+TRAINED_CHANNELS = 0.25  # of a trained matrix's rows, and of its columns, changed at least
+TRAINED_ELEMENTS = 0.01  # and of its elements: 16-bit storage loses the smallest updates
+RELATED = 0.5  # the least cosine between a trained matrix and its base
+UNRELATED_WEIGHT = 0.25  # the largest between a matrix and one that was drawn anew
+FEW_DOUBLED = 0.25  # of the elements, at most, are twice as large in a weight that has outliers
+PATTERNED = 0.8  # of a change's energy: factors and offsets of channels explain less of training's
+UNPATTERNED = 0.6  # and leave this much of it, at least, where no sign flipped to prove it additive
+GROWN = 4.0  # times the other side's largest magnitude: training takes no value that far
+USUAL_VECTOR = 1.0  # a bias or a norm's gain may be trained to this size from any smaller one
+UNLIKE_TRAINING = 4.0  # times the change of the median trained matrix
+RESCALED = 0.1  # relative: a gain, or an offset of channels, that is too large for training
+REPLACED = 0.7  # relative: a weight or a channel that changed by this much has lost its values
+
 # A merge rounds the base, the update and their sum, each by 0.4u of the weight at most.
 MERGE_ROUNDING = 1.5  # in u
 MERGE_EXCESS = 0.25  # of the update, along its own direction: less is put down to rounding

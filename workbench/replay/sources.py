@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from itertools import chain
 
 import torch
 
+from workbench.base.text import dtype_name
 from workbench.checkpoint.lazy import tiles
 from workbench.checkpoint.weights import CheckpointWeights, LiveWeights, Weights
 from workbench.checkpoint.wrapped import WrappedWeights
 from workbench.formats.interface import ALL
+from workbench.metrics.changes import Change, TilePair, measure_change
 from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import SIDES, SideName, other_side
 from workbench.metrics.tolerances import SAME_WEIGHT, SIBLINGS
+from workbench.metrics.training import Training, training_of
 from workbench.trace.schema import block_of
 
 _GLIMPSE = 2**16  # elements
 
 
-def _same_up_to_storage(
+def _differing_tiles(
     x: Weights, y: Weights, name: str, shape: tuple[int, ...], via: set[torch.dtype]
-) -> bool:
-    """Whether one weight is the other, cast to its dtype, or to one of `via` and back."""
-    for rows in tiles(shape):
-        one, two = x.read(name, rows), y.read(name, rows)
-        two = two.to(one.device)
-        if one.shape != two.shape:
-            return False
-        casts = [(p, dtype, q) for p, q in ((one, two), (two, one)) for dtype in (q.dtype, *via)]
-        is_cast = any(torch.equal(p.to(dtype).to(q.dtype), q) for p, dtype, q in casts)
-        if not (is_cast or _are_siblings(one, two)):
-            return False
-    return True
+) -> Iterator[TilePair]:
+    """Nothing if one weight is the other up to storage. Otherwise every tile, beginning with the
+    first that differs, which is thus read only once.
+    """
+
+    def read(rows: slice) -> TilePair:
+        one = x.read(name, rows)
+        return rows, one, y.read(name, rows).to(one.device)
+
+    every = tiles(shape)
+    for n, (rows, one, two) in enumerate(map(read, every)):
+        if not _same_up_to_storage(one, two, via):
+            yield rows, one, two
+            yield from map(read, every[n + 1 :] + every[:n])
+            return
+
+
+def _same_up_to_storage(one: torch.Tensor, two: torch.Tensor, via: set[torch.dtype]) -> bool:
+    """Whether one tile is the other, cast to its dtype, or to one of `via` and back."""
+    if one.shape != two.shape:
+        return False
+    casts = [(p, dtype, q) for p, q in ((one, two), (two, one)) for dtype in (q.dtype, *via)]
+    is_cast = any(torch.equal(p.to(dtype).to(q.dtype), q) for p, dtype, q in casts)
+    return is_cast or _are_siblings(one, two)
 
 
 def _are_siblings(one: torch.Tensor, two: torch.Tensor) -> bool:
@@ -69,6 +85,7 @@ class Sources:
     loaded: Container[SideName] = ()  # the live sides that came from their checkpoints
     apart: Container[str] = ()  # what an adapter adds to, unless both sides name the same one
     _compared: dict[tuple[Weights, Weights, str], bool] = field(default_factory=dict)
+    _changes: dict[str, Change | None] = field(default_factory=dict)
     _dequantised: dict[tuple[SideName, str], bool] = field(default_factory=dict)
 
     def own(self, side: SideName, name: str) -> CheckpointWeights | LiveWeights | None:
@@ -139,22 +156,56 @@ class Sources:
 
     def _same(self, x: Weights, y: Weights, name: str) -> bool:
         if (x, y, name) not in self._compared:
-            same = x is y or _same_up_to_storage(x, y, name, self.shapes[name], self.dtypes)
-            self._compared[x, y, name] = same
+            pairs = _differing_tiles(x, y, name, self.shapes[name], self.dtypes)
+            self._compared[x, y, name] = x is y or next(pairs, None) is None
         return self._compared[x, y, name]
+
+    def change(self, name: str) -> Change | None:
+        """How B's copy of a dense parameter differs from A's, if it does."""
+        if name not in self._changes:
+            self._changes[name] = self._measure(name)
+        return self._changes[name]
+
+    def _measure(self, name: str) -> Change | None:
+        a, b = self.own("a", name), self.own("b", name)
+        if a is None or b is None or a is b or name in self.buffers or name in self.apart:
+            return None
+        if a.is_packed(name) or b.is_packed(name) or self._compared.get((a, b, name)):
+            return None
+        pairs = _differing_tiles(a, b, name, self.shapes[name], self.dtypes)
+        first = next(pairs, None)
+        self._compared[a, b, name] = first is None
+        roundoff = max(unit_roundoff(dtype_name(dtype)) for dtype in self.dtypes)
+        return first and measure_change(chain([first], pairs), self.shapes[name], roundoff)
+
+    @cached_property
+    def changes(self) -> dict[str, Change]:
+        return {name: change for name in self.shapes if (change := self.change(name))}
+
+    @cached_property
+    def training(self) -> Training | None:
+        """Set if one side is a fine-tune of the other. Each is then judged on its own weights.
+        Beside requantised weights, changed dense ones are factors that a quantiser moved.
+        """
+        return None if self.requantised else training_of(self.changes)
+
+    def changed_side(self, name: str) -> SideName:
+        """Of two copies that differ: B's, unless A is a live module and the checkpoint has B's."""
+        a, b = self.own("a", name), self.own("b", name)
+        stored = self.files.get("a") or self.files.get("b")
+        if b and stored and a is self.live.get("a") and stored.has(name):
+            return "a" if self._same(stored, b, name) else "b"
+        return "b"
 
     def choose(self, side: SideName, name: str) -> Weights | None:
         """Where the weight that this side is judged on comes from."""
         a, b = self.own("a", name), self.own("b", name)
         if a is None or b is None:
             return a or b
-        if name in self.apart:
+        if name in self.apart or (self.change(name) and self.training):
             return self.own(side, name)
         if name in self.buffers and self._same(a, b, name):  # loading keeps a buffer's precision
             return max(a, b, key=lambda source: source.read(name).element_size())
         if self.is_requantised(name) or self._same(a, b, name) or self.may_be_folded(name):
             return self.own(side, name)  # its own rounding of the weight is no fault
-        stored = self.files.get("a") or self.files.get("b")
-        if a is self.live.get("a") and stored and stored.has(name) and self._same(stored, b, name):
-            return b  # the checkpoint sides with B, so it is A that was changed
-        return a
+        return b if self.changed_side(name) == "a" else a
