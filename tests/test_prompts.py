@@ -54,6 +54,7 @@ def test_common_shapes(tmp_path, name, content, prompts):
         ("p.json", '[{"role": "User ", "content": "a"}]', "the role 'User '"),
         ("p.json", '[{"role": null, "content": "a"}]', "the role None"),
         ("p.jsonl", '{"question": "a"}', "prompt 0 is not text"),
+        ("p.jsonl", '{"input_ids": ["1", "2"]}', "text in input_ids"),
         ("p.txt", "a stray NUL\0", "Save it as UTF-8"),
         ("p.CSV", "id,prompt\n1,a", "tables are not read"),
         ("p.jsonl", '{"prompt": "a", "images": ["x.png"]}', "not text .images"),
@@ -92,3 +93,42 @@ def test_a_part_that_would_not_reach_the_model_is_refused(part):
     assert check_prompts([[{"role": "user", "content": [text]}]])
     with pytest.raises(wb.UsageError, match="not text"):
         check_prompts([[{"role": "user", "content": [part, text]}]])
+
+
+ROLLOUTS = [
+    ({"prompt": "a", "outputs": [{"text": "b", "token_ids": [3]}]}, "outputs"),
+    ({"prompt_token_ids": [1, 2], "prompt_logprobs": [None, {"2": -0.1}]}, "prompt_logprobs"),
+    ({"text": "b", "meta_info": {"output_token_logprobs": [[-0.1, 3, None]]}}, "meta_info"),
+    ({"input_ids": [1, 2], "rollout_log_probs": [-0.1]}, "rollout_log_probs"),
+    ({"prompt_ids": [1], "response_ids": [2]}, "response_ids"),
+    ({"input": "a", "output": "b", "score": 1.0}, "output"),
+    ({"prompt": "a", "completion": "b"}, "completion"),
+    ({"prompt": "a", "sampling_per_token_logps": [-0.1]}, "sampling_per_token_logps"),
+    ({"prompts": ["a"], "responses": ["b"]}, "responses"),
+    ({"custom_id": "1", "response": {"body": {"choices": []}}}, "response"),
+    ({"messages": MIXED[2], "choices": [{"message": {"content": "b"}}]}, "choices"),
+    ({"prompt": "a", "extra": {"logProbs": [-0.1]}}, "extra.logProbs"),
+    ([{"role": "assistant", "content": "b", "logprobs": [-0.1]}], "logprobs"),
+]
+
+
+@pytest.mark.parametrize(("record", "field"), ROLLOUTS)
+def test_a_record_with_an_answer_is_refused(tmp_path, record, field):
+    line, refusal = json.dumps(record), rf"answer \({field}\)"
+    files = {
+        "p.jsonl": f'"a"\n{line}',
+        "p.json": json.dumps(record, indent=1),
+        "p.txt": line,
+        "cut.log": f"{line}\n{line[:-3]}",
+    }
+    for name, content in files.items():
+        with pytest.raises(wb.UsageError, match=refusal):
+            read(tmp_path, name, content)
+    with pytest.raises(wb.UsageError, match=refusal):
+        check_prompts(["a", record])
+
+
+def test_a_request_or_a_label_is_no_answer(tmp_path):
+    record = {"prompt": "a", "logprobs": 5, "return_logprob": True, "output_tokens": 64}
+    record |= {"response": None, "completion": "", "answer": "B", "choices": ["A", "B"]}
+    assert read(tmp_path, "p.jsonl", json.dumps(record)) == ["a"]

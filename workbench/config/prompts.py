@@ -5,12 +5,14 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Union
 
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
+from workbench.base.text import printable
 from workbench.config.images import Inliner, is_image, with_images_as
 
 Prompt = Union[str, list[int], list[str], list[dict[str, Any]]]
@@ -29,6 +31,12 @@ _TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
 _TEXT_PARTS = ("text", "input_text", "output_text", "thinking")
 _MEDIA = [kind + end for kind in ("image", "video", "audio") for end in ("", "s", "_url")]
 _FIELDS = ("prompt", "messages", "input_ids", "prompt_token_ids", "text")
+# Where a record keeps what a model answered: vLLM's RequestOutput, SGLang's replies, the rollouts
+# of verl and TRL, and OpenAI's completions and batch results.
+_ANSWER = re.compile(
+    r"(.*_)?(log_?probs?|logps)(_.*)?|choices|meta_info|generated_(text|tokens|token_ids|ids)"
+    r"|(response|completion|output|generation)s?(_(text|str|ids|tokens|token_ids|mask))?"
+)
 _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -41,6 +49,7 @@ def check_prompts(prompts: object, from_trace: bool = False) -> list[Prompt]:
     """Images come back inline. No file is read for prompts that come `from_trace`."""
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
+    _require_no_answers(prompts, "prompts=")
     if not isinstance(prompts, (list, tuple)):
         raise UsageError('prompts must be a list. For one prompt, write prompts=["..."].')
     if not prompts:
@@ -88,7 +97,33 @@ def _require_known_parts(message: Mapping[str, Any], where: str) -> None:
         )
 
 
+def _answers(record: Mapping[Any, Any]) -> Iterator[str]:
+    """The fields that hold an answer. A request's options, such as `logprobs: 5`, hold none."""
+    for key, value in record.items():
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])|[ -]", "_", str(key).strip()).lower()
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if value is None or isinstance(value, int) or value in ("", [], {}, ()):
+            continue
+        is_quiz = name == "choices" and isinstance(value, list) and isinstance(value[0], str)
+        if _ANSWER.fullmatch(name) and not is_quiz:
+            yield str(key)
+        elif isinstance(value, Mapping):
+            yield from (f"{key}.{inner}" for inner in _answers(value) if "log" in inner.lower())
+
+
+def _require_no_answers(record: object, where: str) -> None:
+    """A verdict on the bare prompts would be taken for a verdict on those answers."""
+    if isinstance(record, Mapping) and (fields := list(_answers(record))):
+        raise UsageError(
+            f"{where} holds a model's answer ({printable(', '.join(fields[:6]))[:200]}). Recorded "
+            "responses and logprobs are not checked, and a verdict would say nothing about them. "
+            "Remove those fields to run the prompts alone. To run the model over a response too, "
+            "join the prompt's ids and the response's into one list."
+        )
+
+
 def _checked(prompt: object, where: str, inline: Inliner) -> Prompt:
+    _require_no_answers(prompt, where)
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if isinstance(prompt, (str, list, tuple)) and not (
@@ -116,6 +151,7 @@ def _checked(prompt: object, where: str, inline: Inliner) -> Prompt:
                     )
             for message in prompt:
                 _require_known_parts(message, where)
+                _require_no_answers(message, where)
             return with_images_as([dict(m) for m in prompt], lambda part: inline(part, where))
     raise UsageError(
         f"{where} is not text, a list of token ids from 0 up, or a list of chat messages with "
@@ -156,11 +192,15 @@ def read_prompts(path: PathLike) -> list[Prompt]:
                 raise UsageError(f"{file} holds no prompts. Add at least one.")
             _require_few(len(items))
             inline = Inliner(file.parent)
-            return [
-                _checked(_unwrapped(item, file), f"{file}: prompt {n}", inline)
-                for n, item in enumerate(items)
-            ]
+            named = ((item, f"{file}: prompt {n}") for n, item in enumerate(items))
+            return [_checked(_unwrapped(item, where), where, inline) for item, where in named]
     _require_few(len(lines))
+    # Records in a file that is misnamed, or cut short, must not pass for lines of text.
+    for number, line in [(1, text), *lines]:
+        with suppress(json.JSONDecodeError, RecursionError):
+            parsed = json.loads(line) if line.lstrip()[0] in "[{" else None
+            for record in parsed if isinstance(parsed, list) else [parsed]:
+                _require_no_answers(record, f"{file}, line {number},")
     return [line for _, line in lines]
 
 
@@ -201,15 +241,19 @@ def _json_items(text: str, lines: list[tuple[int, str]], per_line: bool) -> list
 
 def _document_items(whole: object) -> list[Any]:
     if isinstance(whole, dict) and "prompts" in whole:
-        whole = whole["prompts"]
+        whole = whole if any(_answers(whole)) else whole["prompts"]  # it is refused as a record
     if not isinstance(whole, list):
         return [whole]
     single = all(type(v) is int or (isinstance(v, dict) and "role" in v) for v in whole)
     return [whole] if whole and single else whole
 
 
-def _unwrapped(item: object, file: Path) -> Any:
+def _unwrapped(item: object, where: str) -> Any:
     if isinstance(item, dict):
-        _require_known_parts({**item, "content": None}, str(file))
-        return next((item[name] for name in _FIELDS if name in item), item)
+        _require_no_answers(item, where)
+        _require_known_parts({**item, "content": None}, where)
+        name = next((name for name in _FIELDS if name in item), None)
+        if name in ("input_ids", "prompt_token_ids") and is_pair(item[name]):
+            raise UsageError(f"{where} has text in {name}. Write token ids without quotes.")
+        return item[name] if name else item
     return item
