@@ -95,8 +95,10 @@ SPELLINGS = [
 @pytest.mark.parametrize("text", SPELLINGS)
 def test_every_spelling_reads_the_same(text):
     config = parse(text)
-    assert config == WANTED
-    assert hash(config) == hash(WANTED)
+    image = re.search(r"(vllm/vllm-openai|me/image)\S*", text)
+    wanted = WANTED.replace(image=image and image[0])
+    assert config == wanted
+    assert hash(config) == hash(wanted)
     assert parse(str(config)) == config
 
 
@@ -122,6 +124,7 @@ def test_a_list_of_defaults_sets_nothing():
     ("default", "chosen", "flags"),
     [
         ("enable_prefix_caching=None", "enable_prefix_caching=False", "--disable-prefix-caching"),
+        ("disable_cascade_attn=None", "disable_cascade_attn=False", "--no-disable-cascade-attn"),
         ("block_size=None", "block_size=16", "--block-size 16"),
         ("swa_bounded_replay=True", "swa_bounded_replay=False", "--no-swa-bounded-replay"),
         ("enable_lora=None", "enable_lora=True", "--enable-lora"),
@@ -281,7 +284,10 @@ def test_a_model_may_be_named_after_another_engine():
         ("--attention-config.backend TRITON_ATTN", "attention=triton_attn"),
         ('os.environ["VLLM_USE_V1"] = "0"\nLLM()', "env.VLLM_USE_V1=0"),
         ("export NCCL_ALGO=Ring\nvllm serve", "env.NCCL_ALGO=Ring"),
-        ("docker run -e VLLM_USE_V1=0 vllm/vllm-openai", "env.VLLM_USE_V1=0"),
+        (
+            "docker run -e VLLM_USE_V1=0 vllm/vllm-openai",
+            "image=vllm/vllm-openai,env.VLLM_USE_V1=0",
+        ),
         ("export NCCL_ALGO=Ring\nunset NCCL_ALGO\nvllm serve -tp 2", "tp=2"),
         ("export NCCL_ALGO=Ring\nenv -u NCCL_ALGO vllm serve -tp 2", "tp=2"),
         ("unset NCCL_ALGO\nexport NCCL_ALGO=Ring\nvllm serve", "env.NCCL_ALGO=Ring"),
@@ -421,3 +427,66 @@ def test_a_mangled_paste_is_read_or_refused(text, data):
 )
 def test_code_that_changes_the_engine_is_a_gap(text):
     assert "unread" in parse(text).unapplied
+
+
+EVALUATION = "lm_eval --model vllm --tasks gsm8k --model_args pretrained=m"
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (f"{EVALUATION},add_bos_token=False", "add_bos_token"),
+        (f"{EVALUATION},add_bos_token=True", "add_bos_token"),
+        (f"{EVALUATION} -C settings.yaml", "config"),
+        (f"{EVALUATION} --batch_size $SIZE", "batch_size"),
+        ("vllm serve m --cohere-format cmd3", "cohere_format"),
+        (
+            "vllm serve m --exclude-tools-when-tool-choice-none",
+            "exclude_tools_when_tool_choice_none",
+        ),
+        ("vllm serve --enable-prompt-embeds m", "enable_prompt_embeds"),
+        ("vllm serve m --safetensors-load-strategy torchao", "safetensors_load_strategy"),
+        ("vllm serve m --tool-parser-plugin patch.py", "tool_parser_plugin"),
+        ("vllm serve m --prefix-caching-hash-algo builtin", "prefix_caching_hash_algo"),
+        ("vllm serve m --guided-decoding-backend outlines", "guided_decoding_backend"),
+        ("VLLM_USE_MODELSCOPE=true vllm serve m", "VLLM_USE_MODELSCOPE"),
+        ("TORCH_CUDA_ARCH_LIST=8.0 vllm serve m", "TORCH_CUDA_ARCH_LIST"),
+        ("HF_DEACTIVATE_ASYNC_LOAD=1 vllm serve m", "HF_DEACTIVATE_ASYNC_LOAD"),
+        ("_FORK_SWITCH=1 vllm serve m", "_FORK_SWITCH"),
+    ],
+)
+def test_what_can_change_tokens_or_logits_is_never_harmless(text, name):
+    config = parse(text)
+    assert (config.model, list(config.unapplied)) == ("m", [name])
+    assert len(unapplied.find(config, RUN)) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "pairs"),
+    [
+        (f"{EVALUATION} -b 1", "arg.max_num_seqs=1"),
+        (f"{EVALUATION} --batch_size auto:4 --max_batch_size 8", "arg.max_num_seqs=8"),
+        (f"{EVALUATION},max_num_seqs=64,max_batch_size=2", "arg.max_num_seqs=64"),
+        (f"{EVALUATION},max_num_seqs=64 --batch_size 4", "arg.max_num_seqs=4"),
+        (f"{EVALUATION},max_num_seqs=4 --batch_size 64", "arg.max_num_seqs=4"),
+        ("OMP_NUM_THREADS=4 vllm serve m", "env.OMP_NUM_THREADS=4"),
+        (OLD_LOG.replace("seed=0", "device_config=cpu").replace("org/m", "m"), None),
+    ],
+)
+def test_batch_sizes_threads_and_devices_are_applied(text, pairs):
+    pairs = pairs or "dtype=half,tp=2,device=cpu,arg.max_model_len=4096"
+    assert parse(text) == parse(f"model=m,engine=vllm,{pairs}")
+    assert parse(rewrite(changed := parse(text).replace(dtype="bf16"))) == changed
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "HF_HOME=/c HF_HUB_OFFLINE=1 HTTPS_PROXY=p no_proxy=q CUDA_VISIBLE_DEVICES=1 vllm serve /m",
+        "VLLM_USE_MODELSCOPE=true vllm serve /m --safetensors-load-strategy eager",
+        "vllm serve /m --enable-auto-tool-choice --tool-call-parser a --reasoning-parser b",
+        "lm_eval -M vllm -a pretrained=/m,max_gen_toks=9 -t a -f 5 -L 9 -b auto -c db -o out -s",
+    ],
+)
+def test_an_ordinary_command_has_no_gap(text):
+    assert parse(text) == parse("vllm serve /m")

@@ -96,6 +96,7 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     "kv_cache_dtype": _text,
     "device": _device,
     "python": _text,
+    "image": _text,
     "layers": _count,
     "batch": _count,
     "cache": lambda key, value: _choice(key, value, _SWITCH) == "on",
@@ -139,6 +140,7 @@ class Config:
     conditions: tuple[str, ...] = ()
     endpoint: str | None = None
     lora: str | None = None
+    image: str | None = None  # of a pasted container. It tells sides apart, and is never started.
 
     def __post_init__(self) -> None:
         for key, read in _READERS.items():
@@ -171,10 +173,10 @@ class Config:
         """Read pairs such as `dtype=fp16,attention=eager`, or a pasted vLLM command."""
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The configuration is empty. Write pairs such as dtype=fp16.")
-        text = text.lstrip("\ufeff").strip()
+        indented, text = text, text.lstrip("\ufeff").strip()
         if re.fullmatch(r"https?://\S+", text):
             raise UsageError("To ask a running server, put endpoint= before its address.")
-        paste = None if _starts_with_key(text) else read_paste(text)
+        paste = None if _starts_with_key(text) else read_paste(indented)
         if paste is not None:
             config = cls.from_pairs([("engine", PASTED), *paste.pairs.items()])
             return config.replace(ignored=tuple(paste.ignored), pasted=paste.text)
@@ -232,6 +234,8 @@ class Config:
 
 def _starts_with_key(text: str) -> bool:
     key = text.partition("=")[0].strip()
+    if key == "image" and "\n" in text:  # a script's variable
+        return False
     return key in _READERS or key[:4] in _PREFIXES
 
 

@@ -47,9 +47,14 @@ _AFTER_NAME = re.compile(
 _NO_SECRET = re.compile(r"None|True|False|0")
 
 
-def clean(text: str) -> str:
+def plain(text: str) -> str:
+    """The text in plain characters and without code fences, with its indentation intact."""
     text = _COLOUR.sub("", re.sub(r"\r\n?", "\n", text)).translate(_TYPOGRAPHY)
-    text = _FENCE.sub("", _LONG_DASH.sub("--", text)).strip()
+    return _FENCE.sub("", _LONG_DASH.sub("--", text))
+
+
+def clean(text: str) -> str:
+    text = plain(text).strip()
     if text.startswith("`") and text.endswith("`"):
         text = text.strip("`")
     return _without_secrets(unwrapped(_BREAK.sub(_mended, _PROMPT.sub("", text)))).strip()

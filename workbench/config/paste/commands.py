@@ -8,17 +8,14 @@ import re
 from workbench.base.errors import UsageError
 from workbench.config.paste import harness, shell
 from workbench.config.paste import vocabulary as vllm
-from workbench.config.paste.items import IMAGE, Item, Scan
+from workbench.config.paste.containers import VLLM_IMAGE, after_image, is_container, read_container
+from workbench.config.paste.items import Item, Scan
 from workbench.config.paste.literals import as_text, from_json
 from workbench.config.paste.logs import LOG_PREFIX
 from workbench.config.paste.shell import ASSIGNMENT, FLAG, Word, unquoted
 
-_IMAGE = re.compile(r"(\S*/)?vllm[\w.-]*/vllm[\w.-]*([:@]\S+)?|(\S*/)?vllm-openai\S*")
-_CODE_MOUNT = re.compile(r"(:|target=|dst=|destination=)/\S*(-packages\b|\.(py|so)\b)")
 _HARNESS = re.compile(r"(\S*/)?lm[-_]eval")
 _SUBCOMMANDS = ("serve", "run-batch")
-_CONTAINERS = ("docker", "podman", "nerdctl")
-_CONTAINER_SWITCH = re.compile(r"-[dit]+|--(rm|privileged|init|detach|interactive|tty|read-only)")
 _PLAIN_WRAPPERS = ("python", "python3", "vllm", "env", "export", "-m")
 # What may follow a server's command, and is not the rest of it.
 _PROGRAM = re.compile(
@@ -36,10 +33,16 @@ def _after_server(words: list[Word]) -> int | None:
             or (before == "-m" and word.text.startswith("vllm."))
             or ("python" in before and re.search(r"vllm/entrypoints/\S*\.py$", word.text))
             or (found == index and word.text in _SUBCOMMANDS)
-            or (found is None and _in_container(words) and _IMAGE.fullmatch(word.text))
+            or (found is None and is_container(words) and _is_vllm_image(words, index))
         ):
             found = index + 1
     return found
+
+
+def _is_vllm_image(words: list[Word], index: int) -> bool:
+    """The value of an option, such as a mounted folder, may look like one."""
+    name = words[index].text.strip("\"'")
+    return bool(VLLM_IMAGE.fullmatch(name)) and index + 1 >= after_image(words)
 
 
 def _after_harness(words: list[Word]) -> int | None:
@@ -48,19 +51,6 @@ def _after_harness(words: list[Word]) -> int | None:
         if _HARNESS.fullmatch(word.text) and re.match(r"run$|-", following.text):
             return index + 1 + (following.text == "run")
     return None
-
-
-def _after_image(words: list[Word]) -> int:
-    """The same, in a container whose image has a name of its own."""
-    index = next((i + 1 for i, word in enumerate(words) if word.text in ("run", "exec")), 1)
-    while index < len(words) and words[index].text.startswith("-"):
-        option = words[index].text
-        index += 1 if "=" in option or _CONTAINER_SWITCH.fullmatch(option) else 2
-    return index + 1
-
-
-def _in_container(words: list[Word]) -> bool:
-    return any(word.text in _CONTAINERS for word in words[:3])
 
 
 def _launching(commands: list[list[Word]]) -> list[list[Word]]:
@@ -161,25 +151,16 @@ def _read_variables(words: list[Word], scan: Scan, variables: dict[str, str | No
 
 
 def _read_main(words: list[Word], scan: Scan, variables: dict[str, str | None]) -> None:
-    evaluation, scan.container = _after_harness(words), _in_container(words)
+    evaluation, scan.container = _after_harness(words), is_container(words)
     first = launcher = evaluation or _after_server(words)
     if first is None:
-        start = _after_image(words) if scan.container else 0
+        start = after_image(words) if scan.container else 0
         flags = (i for i, w in enumerate(words) if i >= start and re.match("-(?!m$)", w.text))
         first = next(flags, len(words))
     others = _read_variables(words[:first], scan, variables)
     scan.start, scan.end = words[0].start, words[-1].end
     if scan.container:
         scan.start = next((w.end + 1 for w in words if w.text in ("run", "exec")), scan.start)
-        scan.skipped.append("the container and its options")
-        files = zip(others, [*others[1:], ""])
-        scan.unread += [
-            f"{word} {file * ('=' not in word)}"
-            for word, file in files
-            if word.startswith("--env-file")
-        ]
-        scan.unread += [f"the mount {word}" for word in others if _CODE_MOUNT.search(word)]
-        scan.skipped += [f"{IMAGE}{word}" for word in others if _IMAGE.fullmatch(word)]
     else:
         wrappers = others if launcher is None else others[:-1]
         _unset([name for flag, name in zip(others, others[1:]) if flag in ("-u", "--unset")], scan)
@@ -198,6 +179,8 @@ def _read_main(words: list[Word], scan: Scan, variables: dict[str, str | None]) 
             scan.unread.append(word.text)
     if evaluation:
         harness.unpack(scan)
+    if scan.container:
+        read_container(words[:first], scan, variables)
 
 
 def _read_flag(

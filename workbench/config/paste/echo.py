@@ -44,7 +44,7 @@ def as_pasted(name: str) -> str:
     """A key of `Config.unapplied`, as the flag or the variable that it stands for."""
     if name == UNREAD:
         return "an unread part of the paste"
-    return name if name[0].isupper() else f"--{name.replace('_', '-')}"
+    return name if name != name.lower() else f"--{name.replace('_', '-')}"
 
 
 def rewrite(config: Config) -> str | None:
@@ -61,12 +61,12 @@ def rewrite(config: Config) -> str | None:
     }
     edits: list[_Edit] = []
     packed: dict[str, str | None] = {}
-    unsayable = {}
+    unsayable: dict[str, str] = {}
     for key, value in changes.items():
-        if key.startswith(GAP):
+        if key.startswith(GAP) or key == "image":
             continue  # whatever is not applied stays as it was pasted
         if key not in _NAMES and not key.startswith(("arg.", "env.")):
-            unsayable[key] = after[key]
+            unsayable |= {} if value is None else {key: value}
         elif reading.scan.model_args and not key.startswith("env."):
             packed[key] = value
         else:

@@ -1,6 +1,8 @@
 """What a paste may leave out with no gap: settings that cannot move a logit, and defaults.
 
-A pattern here names a whole family only where every member is harmless.
+A setting is harmless if it changes neither the tokens that a prompt becomes nor how they are
+computed. Those that only pick a machine's cards, cores and memory count as harmless, since the run
+is on this machine. A pattern names a whole family only where every member is harmless.
 """
 
 from __future__ import annotations
@@ -18,12 +20,12 @@ _ARGUMENTS = _any_of(
     ssl_\w+ enable_ssl_refresh allow_credentials allowed_(origins|methods|headers) h11_\w+
     allowed_(local_media_path|media_domains) served_model_name sse_keep_alive_interval
     disable_fastapi_docs enable_offline_docs disable_frontend_multiprocessing engine_use_ray
-    enable_(request_id_headers|tokenizer_info_endpoint|scale_out|prompt_embeds|mm_embeds)
+    enable_(request_id_headers|tokenizer_info_endpoint|scale_out)
     trust_request_\w+ max_logprobs max_num_queued_\w+ subparser dispatch_function""",
     # What is made of the tokens once they are chosen
     r"""response_role return_tokens_as_token_ids enable_auto_tool_choice tool_call_parser
-    tool_parser_plugin exclude_tools_when_tool_choice_none enable_reasoning stream_interval
-    reasoning_parser(_plugin)? enable_(prompt_tokens_details|force_include_usage) cohere_\w+
+    enable_reasoning stream_interval reasoning_parser cohere_is_reasoning_model
+    enable_(prompt_tokens_details|force_include_usage)
     fingerprint_(mode|value) multi_step_stream_outputs use_cached_outputs
     (use|disable)_async_output_proc""",
     # Logs, metrics and profiles
@@ -33,31 +35,33 @@ _ARGUMENTS = _any_of(
     custom_histogram_buckets enable_layerwise_nvtx_tracing enable_mm_processor_stats
     (profiler|observability|watchdog|kv_events)_config ray_workers_use_nsight""",
     # Where and how fast things run or load
-    r"""download_dir safetensors_\w+ max_parallel_loading_workers swap_space tokenizer_pool_\w+
-    renderer_num_workers skip_mm_profiling device_ids device_config numa_bind\w* node_rank
+    r"""download_dir safetensors_prefetch_\w+ max_parallel_loading_workers swap_space
+    tokenizer_pool_\w+ renderer_num_workers skip_mm_profiling device_ids numa_bind\w* node_rank
     master_(addr|port) data_parallel_(address|rpc_port|supervisor_port) dp_supervisor_\w+
     (cpu_)?distributed_timeout_seconds shutdown_timeout fail_on_environ_validation""",
-    # lm_eval keeps these of its --model_args for itself
-    r"(max_)?batch_size max_gen_toks",
+    # The length of lm_eval's answers, which `new_tokens` sets here
+    "max_gen_toks",
 )
 # lm_eval's own flags. They pick the questions and keep the answers; the prompts here are yours.
 _HARNESS = _any_of(
-    r"""tasks t num_fewshot f limit l samples e (max_)?batch_size b output_path o log_samples s
-    use_cache c cache_requests check_integrity write_out w show_config include_path verbosity v
-    wandb_\w*args hf_hub_log_args predict_only x seed device confirm_run_unsafe_code metadata"""
+    r"""tasks num_fewshot limit samples output_path log_samples use_cache cache_requests
+    check_integrity write_out show_config include_path verbosity (wandb|trackio)_\w*args
+    hf_hub_log_args predict_only seed device confirm_run_unsafe_code metadata"""
 )
 _VARIABLES = _any_of(
     r"""(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES CUDA_(DEVICE_ORDER|HOME|VERSION|MODULE_LOADING)
     NVIDIA_(DRIVER_CAPABILITIES|REQUIRE_CUDA|PRODUCT_NAME) PYTORCH_(CUDA_|HIP_)?ALLOC_CONF
-    PYTORCH_NVML_BASED_CUDA_CHECK TORCHINDUCTOR_COMPILE_THREADS TORCH_(LOGS|CUDA_ARCH_LIST)
+    PYTORCH_NVML_BASED_CUDA_CHECK TORCHINDUCTOR_COMPILE_THREADS TORCH_LOGS
     (TRITON|TORCHINDUCTOR)_CACHE_DIR NCCL_(DEBUG\w*|VERSION|TIMEOUT|IB_HCA|IB_GID_INDEX)
-    (NCCL|GLOO|TP)_SOCKET_IFNAME MASTER_(ADDR|PORT) (OMP|MKL)_NUM_THREADS MAX_JOBS NVCC_THREADS
-    HF_\w+ HUGGING_?FACE_\w+ TRANSFORMERS_(CACHE|OFFLINE|VERBOSITY) TOKENIZERS_PARALLELISM
-    MODELSCOPE_\w+ (AWS|S3|WANDB|OPENAI|OTEL|XDG|PROMETHEUS)_\w+ SAFETENSORS_FAST_GPU \w+_PROXY
+    (NCCL|GLOO|TP)_SOCKET_IFNAME MASTER_(ADDR|PORT) MAX_JOBS NVCC_THREADS
+    HF_(HOME|ENDPOINT|TOKEN\w*|\w+_CACHE|ALLOW_CODE_EVAL|(HUB|XET|DATASETS|EVALUATE)_\w+)
+    (HTTPS?|FTP|ALL|NO)_PROXY
+    HUGGING_?FACE_\w+ TRANSFORMERS_(CACHE|OFFLINE|VERBOSITY) TOKENIZERS_PARALLELISM
+    MODELSCOPE_\w+ (AWS|S3|WANDB|OPENAI|OTEL|XDG|PROMETHEUS)_\w+ SAFETENSORS_FAST_GPU
     RAY_(DEDUP_LOGS|ADDRESS) PATH HOME TMPDIR TZ LANG LC_\w+ (NO|FORCE)_COLOR DO_NOT_TRACK
     PYTHON(UNBUFFERED|FAULTHANDLER|WARNINGS|HASHSEED)""",
     # vLLM's servers, logs, time-outs, caches and processes
-    r"""VLLM_(API_KEY|HOST_IP|LOOPBACK_IP|PORT|RPC_BASE_PATH|USE_MODELSCOPE|SERVER_DEV_MODE)
+    r"""VLLM_(API_KEY|HOST_IP|LOOPBACK_IP|PORT|RPC_BASE_PATH|SERVER_DEV_MODE)
     VLLM_(LOG|LOGGING|USAGE|HTTP|DEBUG|BUILD|MEDIA_CACHE|MEDIA_FETCH)(_\w+)? VLLM_\w*TIMEOUT\w*
     VLLM_(CONFIGURE_LOGGING|DISABLE_LOG_LOGO|TRACE_FUNCTION|NO_USAGE_STATS|DO_NOT_TRACK|IMAGE_TAG)
     VLLM_(CACHE_ROOT|CONFIG_ROOT|ASSETS_CACHE|\w+_FOR_PROFILING|TORCH_PROFILER_\w+|GC_DEBUG)
@@ -74,7 +78,7 @@ def _table(text: str) -> dict[str, list[str]]:
     return {name: values.lower().split("|") for name, _, values in entries}
 
 
-# Defaults, where `|` parts those of different releases. `null` is always one.
+# Defaults, where `|` parts values that mean the same. `null` is always one.
 _DEFAULTS = _table(
     """VLLM_USE_V1=1 tensor_parallel_size=1 pipeline_parallel_size=1 data_parallel_size=1 nnodes=1
     decode_context_parallel_size=1 prefill_context_parallel_size=1 data_parallel_backend=mp
@@ -82,17 +86,21 @@ _DEFAULTS = _table(
     all2all_backend=allgather_reducescatter expert_placement_strategy=linear dp_sync_interval=16
     dbo_decode_token_threshold=32 dbo_prefill_token_threshold=512 enable_dbo=false
     enable_eplb=false eplb_window_size=1000 eplb_step_interval=3000 eplb_config.window_size=1000
-    eplb_config.step_interval=3000 eplb_config.use_async=true|false eplb_config.policy=default
+    eplb_config.step_interval=3000 eplb_config.use_async=true eplb_config.policy=default
     fault_tolerance_config.engine_recovery_timeout_sec=120 worker_cls=auto
 
     task=auto|generate runner=auto|generate convert=auto|none revision=main tokenizer_revision=main
-    gpu_memory_utilization=0.9|0.92 logprobs_mode=raw_logprobs trust_remote_code=false
+    gpu_memory_utilization=0.92 logprobs_mode=raw_logprobs trust_remote_code=false
     skip_tokenizer_init=false chat_template_content_format=auto sleep_mode_backend=cumem
     enable_sleep_mode=false ignore_patterns=[]|["original/**/*"] pt_load_map_location=cpu
-    guided_decoding_backend=auto|outlines|xgrammar enable_flash_late_interaction=true
+    guided_decoding_backend=auto enable_flash_late_interaction=true device_config=cuda
+    safetensors_load_strategy=lazy|eager|prefetch cohere_format=cmd4 enable_prompt_embeds=false
+    enable_mm_embeds=false exclude_tools_when_tool_choice_none=false VLLM_USE_MODELSCOPE=0|false
 
     enable_prefix_caching=null enable_chunked_prefill=null async_scheduling=null
-    prefix_caching_hash_algo=builtin|sha256 use_v2_block_manager=true|false swa_bounded_replay=true
+    disable_cascade_attn=null disable_hybrid_kv_cache_manager=null dcp_q_replicate=null
+    enable_batch_sharded_sampling=null mm_device_do_normalize=null
+    prefix_caching_hash_algo=sha256 use_v2_block_manager=true swa_bounded_replay=true
     replayssm_buffer_len=16 kv_offloading_backend=native offload_num_in_group=1 max_paddings=256
     offload_prefetch_step=1 scheduling_policy=fcfs scheduler_reserve_full_isl=true
     scheduler_cls=vllm.core.scheduler.Scheduler prefill_schedule_interval=1 num_scheduler_steps=1
@@ -107,7 +115,7 @@ _DEFAULTS = _table(
     mm_encoder_fp8_scale_save_margin=1.5 video_pruning_method=evs
 
     optimization_level=2 performance_mode=balanced max_seq_len_to_capture=8192
-    max_context_len_to_capture=8192 cuda_graph_sizes=[]|[512] enable_flashinfer_autotune=null
+    max_context_len_to_capture=8192 cuda_graph_sizes=[] enable_flashinfer_autotune=null
     compilation_config.mode=3 compilation_config.level=3 compilation_config.backend=|inductor
     compilation_config.cudagraph_mode=FULL_AND_PIECEWISE|[2,1] compilation_config.use_inductor=true
     compilation_config.use_cudagraph=true compilation_config.compile_cache_save_format=binary
@@ -126,7 +134,12 @@ _DEFAULTS = _table(
     kernel_config.enable_cutedsl_warmup=true kernel_config.enable_jit_warmup=true
     kernel_config.enable_flashinfer_autotune=null
 
-    add_bos_token=false apply_chat_template=false"""
+    apply_chat_template=false"""
+)
+# The defaults of earlier releases. In a list of every argument they show no choice; typed, they do.
+_FORMER_DEFAULTS = _table(
+    """gpu_memory_utilization=0.9 guided_decoding_backend=outlines|xgrammar cuda_graph_sizes=[512]
+    prefix_caching_hash_algo=builtin use_v2_block_manager=false eplb_config.use_async=false"""
 )
 # Until 0.6 these had values of their own. Later releases work them out, and list them as None.
 _EARLY_DEFAULTS = _table(
@@ -145,7 +158,7 @@ def is_harmless_to_harness(name: str) -> bool:
 
 def is_harmless_variable(name: str) -> bool:
     """No library that computes reads a name in lower case."""
-    return not name[0].isupper() or bool(_VARIABLES.fullmatch(name))
+    return name.islower() or bool(_VARIABLES.fullmatch(name))
 
 
 def is_default(name: str, value: str) -> bool:
@@ -155,5 +168,7 @@ def is_default(name: str, value: str) -> bool:
 def is_unchosen(name: str, value: str, early: bool = False) -> bool:
     """The same, in a list of every argument. There, an empty value of any other name is one too."""
     if early and value.lower() in _EARLY_DEFAULTS.get(name, ()):
+        return True
+    if value.lower() in _FORMER_DEFAULTS.get(name, ()):
         return True
     return is_default(name, value) or (name not in _DEFAULTS and value.lower() in _EMPTY)

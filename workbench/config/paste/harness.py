@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from workbench.config.paste.calls import arguments
 from workbench.config.paste.harmless import is_harmless_to_harness
@@ -16,12 +17,29 @@ _BACKENDS = {
     "gguf": "llama.cpp",
     "hf": "transformers",
 }
-_SHORT = {"m": "model", "a": "model_args"}
+# Case matters: `-c` names a cache of answers, and `-C` a file of settings.
+_SHORT = {
+    **dict.fromkeys("mM", "model"),
+    **dict.fromkeys("lL", "limit"),
+    **dict.fromkeys("eE", "samples"),
+    "a": "model_args",
+    "b": "batch_size",
+    "C": "config",
+    "c": "use_cache",
+    "f": "num_fewshot",
+    "o": "output_path",
+    "s": "log_samples",
+    "t": "tasks",
+    "v": "verbosity",
+    "w": "write_out",
+    "x": "predict_only",
+}
+_MOST_SEQUENCES = "max_num_seqs"
 
 
 def _name(flag: str) -> str:
-    name = flag.lstrip("-").lower().replace("-", "_")
-    return _SHORT.get(name, name)
+    name = flag.lstrip("-")
+    return _SHORT.get(name, name.lower().replace("-", "_"))
 
 
 def takes_several(flag: str) -> bool:
@@ -43,7 +61,28 @@ def unpack(scan: Scan) -> None:
         elif is_harmless_to_harness(name):
             scan.skipped.append(item.name)
         elif name != "model":
-            scan.items.append(item)
+            is_short = item.name.lstrip("-") in _SHORT and not item.variable
+            scan.items.append(dataclasses.replace(item, name=f"--{name}") if is_short else item)
+    _limit_the_batch(scan)
+
+
+def _limit_the_batch(scan: Scan) -> None:
+    """lm_eval sends `batch_size` requests at a time, and passes `max_batch_size` to vLLM as
+    `max_num_seqs` unless that is given. The smallest of them limits what shares a batch.
+    """
+    has_own = any(_name(item.name) == _MOST_SEQUENCES for item in scan.items)
+    limits = []
+    for item in list(scan.items):
+        name, value = _name(item.name), str(item.value)
+        if item.variable or name not in ("batch_size", "max_batch_size", _MOST_SEQUENCES):
+            continue
+        if value.startswith("auto") or (name == "max_batch_size" and has_own):
+            scan.items.remove(item)
+            scan.skipped.append(item.name)
+        elif re.fullmatch(r"[0-9]{1,9}", value):
+            scan.items.remove(item)
+            limits.append(dataclasses.replace(item, name=_MOST_SEQUENCES))
+    scan.items += sorted(limits, key=lambda item: -int(str(item.value)))  # the last one wins
 
 
 def _read_pairs(item: Item, scan: Scan) -> None:

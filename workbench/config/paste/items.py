@@ -30,4 +30,5 @@ class Scan:
     start: int = 0  # where a variable can be added
     end: int = 0  # where an argument can be added
     container: bool = False  # variables reach it only through -e
+    image: str | None = None  # of that container
     model_args: Span | None = None  # of lm_eval: the one value that holds vLLM's arguments

@@ -29,6 +29,11 @@ _SIGNS = {
     "TGI": r"\btext-generation-(?:launcher|inference)\b",
     "LMDeploy": rf"{_PROGRAM}lmdeploy (?:serve|chat)|\b(?:import|from) lmdeploy\b",
 }
+# Trainers that start vLLM themselves, and then overwrite its weights.
+_TRAINERS = {
+    "verl": r"\bverl\.trainer\b|\bactor_rollout_ref\.\w",
+    "OpenRLHF": r"\bopenrlhf\.cli\b",
+}
 
 
 def refuse(what: str) -> NoReturn:
@@ -40,6 +45,15 @@ def refuse(what: str) -> NoReturn:
 
 
 def refuse_other_engines(text: str) -> None:
+    text = re.sub(r"(?m)(^|\s)#\s.*", "", text) or text
+    for trainer, signs in _TRAINERS.items():
+        if re.search(signs, text):
+            raise UsageError(
+                f"This paste is a training command for {trainer}, and only vLLM's settings can be "
+                "pasted. The trainer overwrites the engine's weights as it runs, which no command "
+                "shows. To judge the engine on a saved checkpoint, paste the `Initializing a V1 "
+                "LLM engine` line from its log, or type pairs such as engine=vllm,tp=2."
+            )
     for engine, signs in _SIGNS.items():
-        if re.search(signs, re.sub(r"(?m)(^|\s)#\s.*", "", text) or text):
+        if re.search(signs, text):
             refuse(engine)

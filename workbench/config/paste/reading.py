@@ -15,6 +15,7 @@ from workbench.config.paste import vocabulary as vllm
 from workbench.config.paste.calls import scan_call
 from workbench.config.paste.cleaning import clean
 from workbench.config.paste.commands import has_launcher, scan_command
+from workbench.config.paste.compose import as_command
 from workbench.config.paste.items import Item, Scan
 from workbench.config.paste.literals import as_text, from_json
 from workbench.config.paste.logs import scan_log
@@ -64,14 +65,14 @@ def read_paste(pasted: str) -> Reading | None:
     """None if the text holds no launcher, flag, call or log line."""
     if len(pasted) > _LONGEST_PASTE:
         raise UsageError("The configuration is too long. Paste only the command or the log line.")
-    text = clean(pasted)
+    text = clean(as_command(pasted) or pasted)
     if not has_launcher(text) and has_launcher(_ROOT_PROMPT.sub("", text)) and text[0] == "#":
         text = _ROOT_PROMPT.sub("", text)
     scan = _scan(text)
     if scan is None:
         return None
     scan.items += list(loose_variables(text, scan))
-    reading = Reading(text, scan)
+    reading = Reading(text, scan, {"image": scan.image} if scan.image else {})
     # Later settings win, as in vLLM. A variable or a model by position yields wherever it stands.
     for item in sorted(scan.items, key=lambda item: bool(item.name) and not item.variable):
         (_take_variable if item.variable else _take_argument)(item, reading)
@@ -100,7 +101,7 @@ def _take_variable(item: Item, reading: Reading) -> None:
     name = item.name
     if is_secret(name) and not vllm.LIBRARY_VARIABLE.fullmatch(name):
         reading.note(name, "a secret, removed")
-    elif harmless.is_harmless_variable(name):
+    elif harmless.is_harmless_variable(name) or _picks_an_unused_hub(name, reading.scan):
         reading.note(name)
     elif item.value and harmless.is_default(name, item.value):
         reading.pairs.pop(f"env.{name}", None)
@@ -110,6 +111,15 @@ def _take_variable(item: Item, reading: Reading) -> None:
         except NotAppliedError as why:
             reading.note(name, *why.args)
             reading.set(item, {GAP + name: reading.typed(item)})
+
+
+def _picks_an_unused_hub(variable: str, scan: Scan) -> bool:
+    """A name may stand for other weights on ModelScope. A folder is the same on any hub."""
+    return variable == "VLLM_USE_MODELSCOPE" and any(m[0] in "/.~" for m in _models(scan))
+
+
+def _models(scan: Scan) -> list[str]:
+    return [i.value for i in scan.items if i.value and vllm.canonical(i.name) == "model"]
 
 
 def _take_argument(item: Item, reading: Reading) -> None:
@@ -136,8 +146,7 @@ def _take_argument(item: Item, reading: Reading) -> None:
 
 def _says_nothing(item: Item, name: str, scan: Scan) -> bool:
     if name == "tokenizer":
-        models = [i.value for i in scan.items if i.value and vllm.canonical(i.name) == "model"]
-        return item.value in models
+        return item.value in _models(scan)
     return item.value in ("null", "None") and "." not in item.name
 
 

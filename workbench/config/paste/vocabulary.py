@@ -91,7 +91,9 @@ WITHHELD = _names(
     decode_context_parallel_size prefill_context_parallel_size quantization_config eplb_config
     structured_outputs_config guided_decoding_backend hf_config_path code_revision mamba_cache_mode
     data_parallel_size_local data_parallel_backend mamba_backend prefix_caching_hash_algo
-    kv_cache_dtype_skip_layers mm_encoder_tp_mode gen_kwargs"""
+    kv_cache_dtype_skip_layers mm_encoder_tp_mode gen_kwargs add_bos_token cohere_format
+    safetensors_load_strategy enable_prompt_embeds enable_mm_embeds tool_parser_plugin
+    reasoning_parser_plugin exclude_tools_when_tool_choice_none"""
 )
 
 # Variables whose values are plain words, by the platform on which they act.
@@ -100,7 +102,7 @@ VARIABLES = {
     "any": _names(
         """VLLM_USE_V1 VLLM_DISABLED_KERNELS VLLM_FLOAT32_MATMUL_PRECISION VLLM_MLA_DISABLE
         VLLM_ALLOW_LONG_MAX_MODEL_LEN VLLM_PP_LAYER_PARTITION VLLM_SSM_CONV_STATE_LAYOUT
-        VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE"""
+        VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE OMP_NUM_THREADS MKL_NUM_THREADS"""
     ),
     "gpu": _names(
         """VLLM_USE_V2_MODEL_RUNNER VLLM_BATCH_INVARIANT VLLM_USE_TRITON_FLASH_ATTN
@@ -147,6 +149,7 @@ _ALIASES = {
     "r": "node_rank",
     "asc": "api_server_count",
     "torch_dtype": "dtype",
+    "device_config": "device",
     "q": "quantization",
     "ep": "enable_expert_parallel",
     "cc": "compilation_config",
