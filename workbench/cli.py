@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import gc
-import io
 import json
 import os
 import shlex
@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import workbench as wb
-from workbench.base.errors import UsageError, suggest
+from workbench.base.errors import UsageError, one_line, suggest
 from workbench.base.files import writable
 from workbench.base.privacy import Scrubber
+from workbench.base.streams import guarded_streams
 from workbench.base.text import count, printable
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 _DEFAULT_BUDGET = 4
 _EPILOG = """\
 A SIDE is pairs such as dtype=fp16,attention=eager, a pasted vLLM command, or a trace file.
-Exit status: 0 agree; 1 any other verdict; 2 a wrong call; 3 a crash of the workbench."""
+Exit status: 0 agree; 1 any other verdict; 2 a wrong call or a full disk; 3 a crash."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -193,11 +194,7 @@ def _with_values_attached(words: Sequence[str]) -> list[str]:
 
 
 def _say(text: str, stream: TextIO | None = None) -> None:
-    """A reader that stops early, such as `head`, costs the text and nothing else."""
-    try:
-        print(printable(text), file=stream, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
+    print(printable(text), file=stream, flush=True)
 
 
 def _run_arguments(args: argparse.Namespace) -> dict[str, Any]:
@@ -325,6 +322,22 @@ def _cache(args: argparse.Namespace) -> int:
     return 0
 
 
+def _is_file(text: str) -> bool:
+    return os.path.isfile(os.path.expanduser(text))
+
+
+def _compose_file(path: str) -> str:
+    from workbench.config.paste.compose import as_command
+
+    try:
+        command = as_command(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"Cannot read {path} ({one_line(error)}). Paste its text.") from None
+    if command is None:
+        raise UsageError(f"{path} is not a compose file. Paste the command that reads it.")
+    return command
+
+
 def _prepare_sides(args: argparse.Namespace) -> None:
     """Say what was understood of a paste before minutes are spent on it, and let a worker do its
     imports while this process does its own.
@@ -335,7 +348,9 @@ def _prepare_sides(args: argparse.Namespace) -> None:
 
     for name in ("a", "b", "config"):
         text = getattr(args, name, None)
-        if text and not os.path.isfile(os.path.expanduser(text)):
+        if text and text.lower().endswith((".yml", ".yaml")) and _is_file(text):
+            setattr(args, name, text := _compose_file(text))
+        if text and not _is_file(text):
             config = wb.Config.parse(text)
             if config.pasted:
                 title = "" if args.run is _triage else f"--{name}\n"
@@ -356,8 +371,27 @@ def run() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Text that cannot be written does not stop the run, so its reports are still saved."""
+    with guarded_streams() as output:
+        try:
+            status = _outcome(argv)
+        except SystemExit as stop:  # --help and --version end so
+            output.flush()
+            if stop.code or output.failure is None:
+                raise
+            status = 0
+        output.flush()
+        if output.failure is None:
+            return status
+        _say(
+            f"workbench: Cannot write to standard output: {output.failure.strerror}. Free some "
+            "space, or send it elsewhere.",
+            sys.stderr,
+        )
+        return max(status, 2)
+
+
+def _outcome(argv: Sequence[str] | None) -> int:
     previous = signal.signal(signal.SIGTERM, _terminated)
     try:
         args = _parser().parse_args(_with_values_attached(sys.argv[1:] if argv is None else argv))
@@ -369,7 +403,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("workbench: interrupted.", file=sys.stderr)
         return 130
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            place = f" for {error.filename}" if error.filename else ""
+            advice = "Free some, or set TMPDIR to a disk that has room."
+            _say(f"workbench: There is no space left{place}. {advice}", sys.stderr)
+            return 2
         print(printable(traceback.format_exc()), file=sys.stderr)
         print("workbench: this is a bug in the workbench. Please report it.", file=sys.stderr)
         return 3
