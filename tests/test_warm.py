@@ -41,7 +41,7 @@ def spied(folder, text):
     hook = "from workbench.runner import server\nserver._IMPORTS += ('spy',)"
     (folder / "sitecustomize.py").write_text(hook)
     (folder / "late.py").write_text(
-        "import os\nCRASH, VALUE = map(os.getenv, ['QZCRASH', 'QZLATE'])"
+        "import os\nCRASH, VALUE = map(os.getenv, ['WORKBENCH_CRASH', 'WORKBENCH_LATE'])"
     )
     (folder / "spy.py").write_text(text)
     return folder / "spy.py"
@@ -62,8 +62,8 @@ def test_a_setting_takes_effect_and_a_crash_costs_one_run(checkpoint, tmp_path):
 
     server, *facts = run()
     assert facts == ["None", "None", "1", "first"] and int(server) != os.getpid()
-    assert "SIGSEGV" in run(QZCRASH="1")
-    assert run(QZLATE="yes") == (server, "None", "yes", "1", "first")
+    assert "SIGSEGV" in run(WORKBENCH_CRASH="1")
+    assert run(WORKBENCH_LATE="yes") == (server, "None", "yes", "1", "first")
     assert run() == (server, *facts)
     assert run(SPIED_AT_IMPORT="yes")[1] == "yes"
     assert run(OMP_NUM_THREADS="2")[3] == "2"  # native code reads this one
@@ -74,17 +74,21 @@ def test_a_setting_takes_effect_and_a_crash_costs_one_run(checkpoint, tmp_path):
     assert run()[-1] == "second"
 
 
-@pytest.mark.parametrize("when", ["at_start", "in_an_import"])
-def test_a_variable_whose_name_is_computed_counts_as_read(tmp_path, when):
-    (tmp_path / "reader.py").write_text("import os\nos.environ.get('QZ' + 'BUG')")
-    (tmp_path / "sitecustomize.py").write_text("import reader" * (when == "at_start"))
-    script = (
-        "from workbench.runner.variables import *\nwith watching_reads(): import reader\n"
-        "print(may_have_been_read('QZBUG'), may_have_been_read('QZOTHER'))"
-    )
-    variables = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
-    assert printed.split() == ["True", str(when == "at_start")]
+def test_a_server_is_shared_only_where_every_variable_is_the_same(monkeypatch):
+    def environment(**own):
+        return warm.worker_environment(sys.executable, own)
+
+    first = environment()
+    assert warm.worker_environment("another/python") != first
+    for name in ("QZ_NAMED_NOWHERE", "CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR", "TERM"):
+        assert first != environment(**{name: "7"}) != environment(**{name: "8"})
+    monkeypatch.setenv("COLUMNS", "77")
+    assert environment(WORKBENCH_RENDEZVOUS="there") == first
+    for name in ("QZ_NAMED_NOWHERE", "XDG_CACHE_HOME", "QZ_COLOR_SPACE"):
+        monkeypatch.setenv(name, "1")
+        with_it = environment()
+        monkeypatch.delenv(name)
+        assert environment() != with_it
 
 
 def test_a_process_that_cannot_fork_does_the_work_itself(checkpoint, tmp_path):
@@ -94,7 +98,8 @@ def test_a_process_that_cannot_fork_does_the_work_itself(checkpoint, tmp_path):
     spied(tmp_path, SPY + thread)
     trace = wb.capture(wb.Config(env={"PYTHONPATH": str(tmp_path)}), model=checkpoint, prompts=IDS)
     assert trace.manifest.labels[0] == str(os.getpid())
-    assert not any(str(tmp_path) in server._variables["PYTHONPATH"] for server in warm._servers)
+    environment = warm.worker_environment(sys.executable, {"PYTHONPATH": str(tmp_path)})
+    assert warm.warm_server(environment) is None
 
 
 def test_two_workers_draw_different_values_for_a_missing_weight(tmp_path):

@@ -39,7 +39,7 @@ class WorkerProcess:
     """Nothing here waits for the worker to start: `exit_code` moves that along."""
 
     def __init__(self, python: str, folder: Path, rank: int, *env: Mapping[str, str]) -> None:
-        self.rank, self._python, self._variables = rank, python, warm.worker_variables(*env)
+        self.rank, self._environment = rank, warm.worker_environment(python, *env)
         self._log, events = folder / f"rank{rank}.log", folder / f"rank{rank}.events"
         events.touch()
         self._events, self._unread = events.open("rb"), b""
@@ -50,22 +50,19 @@ class WorkerProcess:
         self._pid: int | None = None
         self._code: int | None = None
         self._is_server = False  # one that cannot fork does the work itself
-        self._candidates = warm.servers_for(python, self._variables)
         self._ask()
 
     def _ask(self) -> None:
-        self._is_new = not self._candidates
+        server = warm.warm_server(self._environment)
+        self._is_new = server is None
         try:
-            self._server = (
-                self._candidates.pop(0)
-                if self._candidates
-                else warm.new_server(self._python, self._variables)
-            )
+            self._server = server or warm.new_server(self._environment)
         except OSError as error:
+            python = self._environment.python
             raise UsageError(
-                f"Cannot start python={self._python}: {error.strerror}. Name an interpreter."
+                f"Cannot start python={python}: {error.strerror}. Name an interpreter."
             ) from None
-        changes = self._server.changes(self._variables)
+        changes = self._server.changes(self._environment.variables)
         request = {"changes": changes, "cwd": os.getcwd(), "events": self._events.name}
         ours, theirs = os.pipe()
         self._reply = os.fdopen(ours, "rb", 0)
@@ -82,11 +79,10 @@ class WorkerProcess:
         word, _, number = self._reply.readline().decode().strip().partition(" ")
         if word != "forked":
             self._reply.close()
-        if word not in ("forked", "refused", "exit"):
+        if word not in ("forked", "exit"):
             self._server.retire()
         if word in ("forked", "became"):
             self._pid, self._is_server = int(number), word == "became"
-            warm.used(self._server)
             self._given.close()
         elif word == "exit":
             self._code = int(number)
@@ -98,8 +94,7 @@ class WorkerProcess:
     @property
     def is_on_its_way(self) -> bool:
         """Whether it will get on with its task, even if this process looks away."""
-        likely = self._is_new or self._server.distance(self._variables) == 0
-        return not self._unsent and (self._pid is not None or likely)
+        return not self._unsent
 
     def send(self, request: Mapping[str, object]) -> None:
         self._unsent += json.dumps(request).encode() + b"\n"

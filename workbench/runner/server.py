@@ -4,7 +4,7 @@ It never runs a model and never touches a GPU, so each worker starts clean, and 
 worker alone. It ends when its socket closes, as it does when the notebook ends in any way.
 
 A request is four descriptors: a JSON file, and the worker's input, log and reply. The reply is a
-line, `refused`, `stale`, `forked PID` or `became PID`, and after `forked` a line `exit STATUS`.
+line, `stale`, `forked PID` or `became PID`, and after `forked` a line `exit STATUS`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from typing import Any
 
 from workbench.base.files import stamp
 from workbench.runner import worker
-from workbench.runner.variables import loaded_sources, may_have_been_read, watching_reads
 
 _IMPORTS = (
     "torch",
@@ -76,6 +75,12 @@ def _installed() -> list[list[str]]:
     return [sorted(os.listdir(p)) for p in sys.path if p.endswith("-packages") and os.path.isdir(p)]
 
 
+def _loaded_sources() -> list[str]:
+    modules = list(sys.modules.values())
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    return [file for file in files if isinstance(file, str)]
+
+
 def _stamps(sources: Iterable[str]) -> dict[str, tuple[int, ...]]:
     """People edit an engine's code, and install packages, while they debug."""
     return {source: stamp(source) if os.path.isfile(source) else () for source in sources}
@@ -115,7 +120,7 @@ def _load_latest_tokenizer() -> None:
 
 class _Server:
     def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._stamps = channel, _stamps(loaded_sources())
+        self._channel, self._stamps = channel, _stamps(_loaded_sources())
         self._installed = _installed()
         self._replies: dict[int, int] = {}  # by worker
         self._woken, self._wake = os.pipe()
@@ -140,7 +145,7 @@ class _Server:
             file, given, log, reply = descriptors
             with os.fdopen(file, "rb") as text:
                 request = json.load(text)
-            if self._answer(request["changes"], reply):
+            if self._answer(reply):
                 self._step_down(reply)
                 return request, given, log
             os.close(given)
@@ -149,16 +154,12 @@ class _Server:
 
     def _prepare(self) -> None:
         _load_latest_tokenizer()
-        if new := set(loaded_sources()) - set(self._stamps):
-            self._stamps |= _stamps(new)
-            may_have_been_read.cache_clear()
+        self._stamps |= _stamps(set(_loaded_sources()) - set(self._stamps))
 
-    def _answer(self, changes: dict[str, str | None], reply: int) -> bool:
+    def _answer(self, reply: int) -> bool:
         """True in the process that is to do the work."""
         if _stamps(self._stamps) != self._stamps or _installed() != self._installed:
             _say(reply, "stale", last=True)
-        elif any(map(may_have_been_read, changes)):
-            _say(reply, "refused", last=True)
         elif not _can_fork():
             _say(reply, f"became {os.getpid()}")
             return True
@@ -212,8 +213,7 @@ def main() -> None:
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    with watching_reads():
-        _import_all()
+    _import_all()
     os.write(wake, b"\n")
     watcher.join()
     os.close(done)

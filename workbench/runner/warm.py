@@ -16,10 +16,11 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import workbench
-from workbench.runner.variables import IDLE
+from workbench.runner.variables import needed_at_start
 
 # `-c` puts the working folder on the path, where a stray `torch/` would shadow the real one.
 _START = (
@@ -36,17 +37,29 @@ _MOST_SERVERS = 3  # one side on one rank, and one on two; each holds some 500 M
 Variables = Mapping[str, str]
 
 
-def worker_variables(*own: Variables) -> dict[str, str]:
-    variables = {**os.environ, **_QUIET, **{k: v for more in own for k, v in more.items()}}
+@dataclass(frozen=True)
+class Environment:
+    """A worker's interpreter and variables. Two are equal if one server can serve both."""
+
+    python: str
+    at_start: Variables
+    variables: Variables = field(compare=False)
+
+
+def worker_environment(python: str, *own: Variables) -> Environment:
+    chosen = {name: value for more in own for name, value in more.items()}
+    variables = {**os.environ, **_QUIET, **chosen}
     paths = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
-    return {**variables, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
+    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    return Environment(python, needed_at_start(variables, chosen), variables)
 
 
 class Server:
     """Our end of a `runner.server`."""
 
-    def __init__(self, python: str, variables: Variables) -> None:
-        self.python, self._variables = python, variables
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+        python, variables = environment.python, environment.variables
         self._folder = Path(tempfile.mkdtemp(prefix="workbench-"))
         # Our package alone goes on the worker's path. Its neighbours may be the wrong versions.
         (packages := self._folder / "packages").mkdir()
@@ -71,11 +84,9 @@ class Server:
             raise
 
     def changes(self, wanted: Variables) -> dict[str, str | None]:
-        names = {*wanted, *self._variables}
-        return {n: wanted.get(n) for n in names if wanted.get(n) != self._variables.get(n)}
-
-    def distance(self, wanted: Variables) -> int:
-        return sum(not IDLE.fullmatch(name) for name in self.changes(wanted))
+        """What a worker sets after the fork: the variables that are not needed at the start."""
+        own = self.environment.variables
+        return {n: wanted.get(n) for n in {*wanted, *own} if wanted.get(n) != own.get(n)}
 
     def ask(self, descriptors: Sequence[int]) -> None:
         with suppress(OSError):  # it has ended, and the reply's end will tell
@@ -103,16 +114,16 @@ _retired: list[Server] = []
 _lock = threading.RLock()
 
 
-def servers_for(python: str, variables: Variables) -> list[Server]:
-    """Those worth asking, the likeliest first."""
+def warm_server(environment: Environment) -> Server | None:
     with _lock:
-        own = [server for server in _servers if server.python == python]
-        return sorted(own, key=lambda server: server.distance(variables))
+        found = next((server for server in _servers if server.environment == environment), None)
+        _servers.sort(key=lambda server: server is found)
+        return found
 
 
-def new_server(python: str, variables: Variables) -> Server:
+def new_server(environment: Environment) -> Server:
     with _lock:
-        _servers.append(server := Server(python, variables))
+        _servers.append(server := Server(environment))
         for oldest in _servers[:-_MOST_SERVERS]:
             oldest.retire()
         for ended in [old for old in _retired if old.process.poll() is not None]:
@@ -121,16 +132,11 @@ def new_server(python: str, variables: Variables) -> Server:
         return server
 
 
-def used(server: Server) -> None:
-    with _lock:
-        _servers.sort(key=lambda other: other is server)
-
-
 def warm_up() -> None:
     """Start on the imports of this interpreter's workers, ahead of the first run."""
-    variables = worker_variables()
-    if not any(s.distance(variables) == 0 for s in servers_for(sys.executable, variables)):
-        new_server(sys.executable, variables)
+    environment = worker_environment(sys.executable)
+    if warm_server(environment) is None:
+        new_server(environment)
 
 
 @atexit.register
