@@ -67,10 +67,12 @@ def test_the_ticket_has_what_maintainers_ask_for():
     assert [text for text in wanted if text not in ticket] == []
 
 
-def test_redaction_leaves_no_prompt_in_commands_cures_or_texts(tmp_path):
+def test_redaction_leaves_no_prompt_or_paste_in_commands_cures_or_texts(tmp_path):
     model = save(overflowing(), tmp_path / "model")
-    result = wb.compare("dtype=fp32", "dtype=fp16", model=model, prompts=[PRIVATE], new_tokens=6)
-    assert "quokka" in result.find_cure(budget=1).cures[0].recipe
+    paste = f"vllm serve {model} --dtype half --chat-template quokka --quokka 1\ncurl -d quokka"
+    side = wb.Config.parse(paste).replace(engine="transformers")  # which starts sooner
+    result = wb.compare(f"model={model},dtype=fp32", side, prompts=[PRIVATE], new_tokens=6)
+    assert "curl -d quokka" in result.find_cure(budget=1).cures[0].recipe
     generated = json.dumps(result.trace_a.manifest.sequences[0].text)
     assert generated in result.to_json(tmp_path / "plain.json").read_text()
     html, data, ticket = exports(result, tmp_path, redact=True)
@@ -79,7 +81,10 @@ def test_redaction_leaves_no_prompt_in_commands_cures_or_texts(tmp_path):
         assert OVERFLOWS in text and "dtype=bfloat16" in text and "reveals the prompt" in text
     assert "Text after" not in html and json.loads(data)["texts"] == []
     assert "quokka" in result.to_markdown()
-    assert embedded(html)["tokens"]["text"] is None and embedded(html)["lens"] == {}
+    assert embedded(html) is None and "curl" not in html + data + ticket
+    words = shlex.split(json.loads(data)["cure"]["trials"][0]["recipe"])
+    cured = wb.Config.parse(words[words.index("--b") + 1])
+    assert cured.dtype == "bfloat16" and cured.unapplied.keys() == {"chat_template", "unknown_1"}
     plain = embedded(result.to_html(tmp_path / "plain.html").read_text())
     assert "".join(plain["tokens"]["text"]).startswith(PRIVATE) and plain["lens"]
     assert main(shlex.split(json.loads(data)["command"])[1:]) == 2  # it does not run

@@ -132,15 +132,12 @@ def test_a_mixture_shows_its_experts_and_the_routes_that_changed(opened, tmp_pat
         facts = page.locator(".wb-x-module .wb-x-scroll")
         says(facts, browser.LONG_KERNEL)
         assert facts.evaluate("box => box.scrollWidth <= box.clientWidth")
-    with opened(path=result.to_html(tmp_path / "r.html", redact=True)) as page:
-        open_module(page, "model.layers.1.mlp.experts")
-        says(page.locator(".wb-x-routes"), "redacted")
-        says(page.locator(".wb-x-experts"), "expert 2")
 
 
-def test_a_redacted_report_still_explores(opened, result, tmp_path):
+def test_a_redacted_report_shows_the_figure_and_the_culprits_layer(opened, result, tmp_path):
     with opened(path=result.to_html(tmp_path / "r.html", redact=True)) as page:
-        says(page.locator(".wb-x-readout"), "head 2")
+        assert page.locator("img").is_visible() and page.locator("canvas").count() == 0
+        assert page.locator(".wb-marked .wb-differs").get_by_text(CULPRIT).is_visible()
         assert "onerror" not in page.locator(".wb-report").text_content()
 
 

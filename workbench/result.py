@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -42,14 +42,16 @@ from workbench.verdict.tested import Tested
 from workbench.views import plain
 from workbench.views.command import Repeat, repeat
 from workbench.views.comparison import Comparison
+from workbench.views.contents import Contents, contents
 from workbench.views.redaction import redacted
 
 if TYPE_CHECKING:
+    from ipywidgets import Widget
     from matplotlib.figure import Figure
 
 
 def _repeat(
-    shown: Comparison, verb: str, sides: dict[SideName, Side], given: Mapping[str, Any]
+    shown: Comparison, verb: str, sides: dict[SideName, Side], given: Mapping[str, object]
 ) -> Repeat:
     named, verdict = [sides["b"]] if verb == "audit" else [sides["a"], sides["b"]], shown.verdict
     runs = sorted((shown.seen.b, shown.seen.a), key=lambda trace: not trace.is_logprobs)
@@ -70,7 +72,7 @@ class Result:
         self,
         case: Investigation,
         verb: str,
-        given: Mapping[str, Any] | None = None,
+        given: Mapping[str, object] | None = None,
         triage: Triage | None = None,
     ) -> None:
         self._case, self._verb, self._given = case, verb, given or {}
@@ -191,7 +193,7 @@ class Result:
         about = self.tokens.loc[table["token"], ["prompt", "position", "text"]]
         return pd.concat([about.reset_index(drop=True), table], axis=1)
 
-    def explore(self) -> Any:
+    def explore(self) -> Widget:
         """The linked views of the report, as a widget that reads each module when it is opened."""
         require_notebook()
         return import_module("workbench.widgets.explorer").standalone(self)
@@ -291,18 +293,21 @@ class Result:
 
         return draw(self._comparison)
 
-    def _shown(self, redact: bool) -> Comparison:
-        return redacted(self._comparison) if redact else self._comparison
+    def _redacted(self) -> Contents:
+        pastes = (side.config.pasted for side in self._case.sides.values())
+        return redacted(self._comparison, filter(None, pastes))
 
     def to_html(self, path: PathLike, redact: bool = False) -> Path:
         """Write the report: one file that opens offline.
 
-        `redact` leaves out prompts, token ids and generated text. A full trace still reveals them.
+        With `redact`, it holds figures for each module and the settings as they were understood,
+        and no prompt, generated text or paste. docs/report.md lists what goes in.
         """
-        from workbench.views.report import page
+        from workbench.views.report import page, page_by_module
 
-        shown = self._shown(redact)
-        return write_text(path, page(shown if redact else replace(shown, lens=self._first_lens)))
+        if redact:
+            return write_text(path, page_by_module(self._redacted()))
+        return write_text(path, page(replace(self._comparison, lens=self._first_lens)))
 
     @cached_property
     def _first_lens(self) -> list[Reading]:
@@ -315,13 +320,14 @@ class Result:
         return []
 
     def to_json(self, path: PathLike, redact: bool = False) -> Path:
-        return write_text(path, plain.as_json(self._shown(redact)))
+        text = plain.redacted_json(self._redacted()) if redact else plain.as_json(self._comparison)
+        return write_text(path, text)
 
     def to_markdown(self, path: PathLike | None = None, redact: bool = False) -> str:
         """The text for a ticket. With a `path`, it is written there too."""
         from workbench.views.report import ticket
 
-        text = ticket(self._shown(redact))
+        text = ticket(self._redacted() if redact else contents(self._comparison))
         if path is not None:
             write_text(path, text)
         return text

@@ -6,11 +6,12 @@ import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from workbench.base.privacy import Scrubber
 from workbench.base.text import listing, printable
 from workbench.config.images import IMAGES_NOTE, by_name, image_parts
+from workbench.config.pairs import join_pairs
+from workbench.config.prompts import Prompt
 from workbench.config.settings import Config
 from workbench.runner.sides import Side
 from workbench.trace.schema import Manifest
@@ -34,17 +35,24 @@ class Repeat:
     """A call of `compare` or `audit`, to be written for a shell or for Python."""
 
     verb: str
-    sides: tuple[str | Variable, ...]
+    sides: tuple[Mapping[str, str] | str | Variable, ...]  # its settings, or a trace's path
     model: str | None
-    prompts: tuple[Any, ...] | None  # None: redacted
-    options: Mapping[str, Any]
+    prompts: tuple[Prompt, ...] | None  # None: redacted
+    options: Mapping[str, object]
     note: str | None = None  # on the prompts that were left out
+
+    @property
+    def _typed(self) -> list[str | Variable]:
+        return [
+            join_pairs(side) or "dtype=auto" if isinstance(side, Mapping) else side
+            for side in self.sides
+        ]
 
     def _prompt_words(self) -> list[str]:
         if self.prompts is None:
             return ["--prompts", _YOURS]
         if all(isinstance(p, str) and printable(p) == p and p[:1] != "-" for p in self.prompts):
-            return [word for prompt in self.prompts for word in ("--prompt", prompt)]
+            return [word for prompt in self.prompts for word in ("--prompt", str(prompt))]
         return [word for prompt in self.prompts for word in ("--prompt-json", json.dumps(prompt))]
 
     def _prompt_argument(self) -> str:
@@ -52,7 +60,7 @@ class Repeat:
 
     @property
     def python(self) -> str:
-        arguments = [*map(repr, self.sides), *[f"model={self.model!r}"] * bool(self.model)]
+        arguments = [*map(repr, self._typed), *[f"model={self.model!r}"] * bool(self.model)]
         arguments += [self._prompt_argument()] * (self.prompts != ())
         arguments += [f"{name}={value!r}" for name, value in self.options.items()]
         return f"wb.{self.verb}({', '.join(arguments)})"
@@ -62,7 +70,7 @@ class Repeat:
         if any(isinstance(value, Variable) for value in (*self.sides, *self.options.values())):
             return self.python
         words = ["workbench", self.verb, *filter(None, [self.model])]
-        for flag, side in zip(["--a", "--b"] if len(self.sides) > 1 else ["--config"], self.sides):
+        for flag, side in zip(["--a", "--b"] if len(self.sides) > 1 else ["--config"], self._typed):
             words += [flag, str(side)]
         words += self._prompt_words()
         for name, value in self.options.items():
@@ -70,33 +78,34 @@ class Repeat:
             words += [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
         return shlex.join(words)
 
-    def redacted(self) -> Repeat:
+    def without_prompts(self) -> Repeat:
         if self.prompts == ():
-            return self
+            return replace(self, note=None)
         return replace(self, prompts=None, note=f"Put your own prompts in place of {_YOURS}.")
 
-    def redact(self, variant: str) -> str:
-        """The text of this call with other settings, without its prompts."""
-        hidden = self.redacted()
-        variant = variant.replace(self._prompt_argument(), hidden._prompt_argument())
-        return variant.replace(shlex.join(self._prompt_words()), shlex.join(hidden._prompt_words()))
+    def with_settings(self, side: str | None, settings: Mapping[str, str]) -> Repeat | None:
+        """This call with some settings of one side changed. None if it gives that side none."""
+        sides = dict(zip(("a", "b")[-len(self.sides) :], self.sides))
+        if not isinstance(pairs := sides.get(str(side)), Mapping):
+            return None
+        sides[str(side)] = {**pairs, **settings}
+        return replace(self, sides=tuple(sides.values()))
 
 
 def _runs_anew(side: Side) -> bool:
     return side.trace is None or side.trace.temporary
 
 
-def _side_text(side: Side, shared: str | None) -> str | None:
-    """None for a live module."""
+def _side(side: Side, shared: object, variable: str) -> Mapping[str, str] | str | Variable:
     if side.trace is not None and not side.trace.temporary:
         return Scrubber().text(str(side.trace.path))
     if side.module is not None or (side.trace is not None and side.trace.manifest.model.live):
-        return None
+        return Variable(variable)
     pairs = side.trace.manifest.requested if side.trace else side.config.pairs()
     safe = Scrubber(pairs).data(pairs)
     if pairs.get("model") == shared:
         safe.pop("model", None)
-    return str(Config.from_pairs(list(safe.items())))
+    return Config.from_pairs(list(safe.items())).pairs()
 
 
 def _selection(run: Manifest) -> dict[str, str]:
@@ -116,14 +125,14 @@ def _selection(run: Manifest) -> dict[str, str]:
 
 
 def repeat(
-    verb: str, sides: list[Side], run: Manifest, given: Mapping[str, Any], telling: list[int]
+    verb: str, sides: list[Side], run: Manifest, given: Mapping[str, object], telling: list[int]
 ) -> Repeat:
     """`given` are the options that no trace records. `telling` are the prompts to keep of many."""
     named = (s.model_name for s in sides if s.module is None and _runs_anew(s))
     shared = next(named, given.get("model"))
     names = ["model_a", "model_b"] if len(sides) > 1 else ["model"]
-    texts = tuple(_side_text(side, shared) or Variable(name) for side, name in zip(sides, names))
-    prompts, note, options = tuple(map(by_name, run.prompts)), None, {}
+    texts = tuple(_side(side, shared, name) for side, name in zip(sides, names))
+    prompts, note, options = tuple(map(by_name, run.prompts)), None, dict[str, object]()
     if "prompts" in given:  # the built-in ones
         prompts = ()
     telling = sorted({run.prompts.index(run.sequences[index].prompt) for index in telling})

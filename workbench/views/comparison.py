@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,8 @@ from workbench.verdict.evidence import Evidence
 from workbench.verdict.summary import Verdict, describe
 from workbench.views.command import Repeat
 
+Row = dict[str, str | int | float | None]  # docs/verdicts.md lists the columns
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -26,7 +27,6 @@ class Comparison:
     evidence: Evidence
     repeat: Repeat
     cure: CureSearch | None = None
-    redacted: bool = False
     probe: Probe | None = None  # gives the order of heads in a fused projection
     lens: Sequence[Reading] = ()
     triage: Triage | None = None
@@ -69,13 +69,13 @@ class Comparison:
             if (module := trace.modules[name]).matched_by
         ]
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[Row]:
         """A row for each site. NaN means not measured; a non-finite value gives an error of inf."""
         return [self._row(site) for site in self.seen.sites]
 
-    def _row(self, site: Site) -> dict[str, Any]:
+    def _row(self, site: Site) -> Row:
         name, divergence = site.module.name, site.divergence
-        row: dict[str, Any] = {
+        row: Row = {
             "module": name,
             "layer": site.module.layer,
             "error": divergence.worst if divergence else math.nan,

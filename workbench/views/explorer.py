@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from workbench.base.privacy import Scrubber
 from workbench.base.text import module_name, printable
@@ -45,9 +46,9 @@ _TOKEN_BYTES, _HEAD_BYTES, _VALUES_READ = 4_000_000, 2_000_000, 2**29
 _NONE, _ZERO, _NONFINITE = 0, 1, 2**16 - 1
 
 
-def encoded(values: Any) -> str:
+def encoded(errors: ArrayLike) -> str:
     """Errors as 16-bit logarithms, good to 0.1%."""
-    values = np.asarray(values, dtype=float)
+    values = np.asarray(errors, dtype=float)
     codes = 2 + np.rint(1000 * (np.log10(np.nan_to_num(values).clip(1e-20, 1e45)) + 20))
     special = [np.isnan(values), values == 0, np.isinf(values)]
     codes = np.select(special, [_NONE, _ZERO, _NONFINITE], codes)
@@ -86,7 +87,7 @@ def _binned(errors: Errors) -> Data:
 
 
 class Explorer:
-    """All text passes through `_plain`, which scrubs it. A redacted comparison has none to give."""
+    """All text passes through `_plain`, which scrubs it."""
 
     def __init__(self, comparison: Comparison) -> None:
         self.comparison, self.seen = comparison, comparison.seen
@@ -94,7 +95,7 @@ class Explorer:
         self.sites = [site for column in self.layers for site in column.sites]
         self._scrubber = Scrubber()
 
-    def _plain(self, value: Any) -> Any:
+    def _plain(self, value: object) -> Any:
         """As JSON can hold it: NaN is null, and inf a string."""
         if isinstance(value, str):
             return self._scrubber.text(printable(value))
@@ -170,7 +171,7 @@ class Explorer:
 
     def _tokens(self) -> Data:
         tokens, shown = self.seen.alignment.tokens, self.shown.tolist()
-        texts = None if self.comparison.redacted else token_texts(self.seen, self._scrubber)
+        texts = token_texts(self.seen, self._scrubber)
         return {
             "total": len(tokens),
             "prompt": [tokens[n].prompt for n in shown],
@@ -178,7 +179,7 @@ class Explorer:
             "phase": "".join(
                 "e" if tokens[n].stream == "encoder" else tokens[n].phase[0] for n in shown
             ),
-            "text": texts and [printable(texts[n]) for n in shown],
+            "text": [printable(texts[n]) for n in shown],
             "kl": encoded(self.seen.kl[self.shown]),
         }
 
@@ -242,7 +243,6 @@ class Explorer:
         return data
 
     def _mixture(self, mixture: Mixture) -> Data:
-        """Routes and loads are redacted: with the weights, they tell which tokens were fed."""
         (median, worst), sides = mixture.by_expert(), list(mixture.routes)
         data = {
             "sides": sides,
@@ -252,8 +252,6 @@ class Explorer:
             "total": len(mixture.numbers),
             "changed": int(mixture.changed.sum()),
         }
-        if self.comparison.redacted:
-            return {**data, "loads": {}, "rows": None}
         listed = np.flatnonzero(mixture.changed & np.isin(mixture.numbers, self.shown))
         rows = [
             [
@@ -286,9 +284,9 @@ class Explorer:
         about = {"side": side.upper(), "rerun": rerun, "step": step, "count": len(own)}
         return self._plain({**about, "rows": rows})
 
-    def lens(self, readings: Iterable[Reading]) -> dict[int, list[Any]]:
+    def lens(self, readings: Iterable[Reading]) -> dict[int, list[object]]:
         """By the token's place among those shown."""
-        found: dict[int, list[Any]] = {}
+        found: dict[int, list[object]] = {}
         for r in (reading for reading in readings if reading.token in self.shown):
             row = [r.layer, r.top_a, r.probability_a, r.top_b, r.probability_b, r.kl]
             place = int(np.searchsorted(self.shown, r.token))

@@ -10,35 +10,28 @@ import io
 import math
 import textwrap
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from workbench.base.privacy import Scrubber
 from workbench.base.text import number, printable
-from workbench.metrics.dtypes import compute_dtype, limits
+from workbench.metrics.dtypes import limits
 from workbench.metrics.findings import SideName
 from workbench.metrics.tolerances import COLLAPSE_KL
 from workbench.replay.logprobs import Scored
 from workbench.views import wording
 from workbench.views.comparison import Comparison
-from workbench.views.layers import (
-    Column,
-    Curves,
-    calm_error,
-    columns,
-    curves,
-    mark_text,
-    marked,
-    not_comparable,
-)
+from workbench.views.layers import Column, Profile, calm_error, columns, not_comparable, profile
 
 SIDES: dict[SideName, dict[str, Any]] = {
     "a": {"color": "#0072B2", "marker": "o", "markersize": 5, "markerfacecolor": "white"},
@@ -63,8 +56,7 @@ STYLE: Any = {
 _MOST_HEAT_ROWS = 160
 _MOST_POINTS = 256
 _TOP_LANE = 0.93  # of a panel's height, where inf and NaN are drawn
-
-
+Painter = Callable[[Axes], None]
 _DRAWING = threading.RLock()
 
 
@@ -93,7 +85,7 @@ def safe(text: str) -> str:
     return Scrubber().text(printable(text))
 
 
-def plain_log_axis(axis: Any, ticks: int = 6) -> None:
+def plain_log_axis(axis: Axis, ticks: int = 6) -> None:
     axis.set_major_locator(LogLocator(numticks=ticks))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
@@ -124,10 +116,11 @@ def nonfinite_lane(
         axes.plot(x, lane, transform=axes.get_xaxis_transform(), label=label, **style)  # type: ignore[arg-type]
 
 
-def _divergence(axes: Axes, comparison: Comparison, layers: list[Column], drawn: Curves) -> None:
+def _divergence(axes: Axes, shown: Profile) -> None:
+    layers, drawn = shown.layers, shown.curves
     worst, median, band = drawn.worst, drawn.median, drawn.band
-    bad, how = [column.spoiled for column in layers], "estimated " * comparison.seen.estimated
-    values = [*worst, *median, *(() if band is None else band), calm_error(comparison), 0.3]
+    bad, how = [column.spoiled for column in layers], "estimated " * shown.estimated
+    values = [*worst, *median, *(() if band is None else band), shown.calm, 0.3]
     floor = log_panel(axes, f"Divergence of B from A ({how}relative error)", values, any(bad))
     x = np.arange(len(layers))
     if band is not None:
@@ -149,9 +142,10 @@ def _divergence(axes: Axes, comparison: Comparison, layers: list[Column], drawn:
     nonfinite_lane(axes, bad)
 
 
-def _added(axes: Axes, comparison: Comparison, layers: list[Column], drawn: Curves) -> None:
+def _added(axes: Axes, shown: Profile) -> None:
+    layers, drawn = shown.layers, shown.curves
     series = drawn.added
-    bad = [column.nonfinite("a") or column.nonfinite("b") for column in layers]
+    bad = [any(column.nonfinite.values()) for column in layers]
     values = np.concatenate([*series.values(), [0.1, 2]]).clip(min=0.01)
     title = "Error that a module adds (1 = the most that rounding may add)"
     floor = log_panel(axes, title, values, any(bad))
@@ -161,18 +155,18 @@ def _added(axes: Axes, comparison: Comparison, layers: list[Column], drawn: Curv
     nonfinite_lane(axes, bad)
 
 
-def _magnitude(axes: Axes, comparison: Comparison, layers: list[Column], drawn: Curves) -> None:
+def _magnitude(axes: Axes, shown: Profile) -> None:
+    layers, drawn = shown.layers, shown.curves
     sizes, hidden = drawn.largest, np.nan_to_num(drawn.overflow)
-    bad = {side: [column.nonfinite(side) for column in layers] for side in SIDES}
+    bad = {side: [column.nonfinite[side] for column in layers] for side in SIDES}
     # The limit of the wider types is 3e38, and would flatten the curves against the axis.
-    dtypes = {compute_dtype(trace) for trace in comparison.seen.traces.values()}
     limit = float(limits("float16").max)
     values = np.concatenate([*sizes.values(), hidden, [limit]])
     floor = log_panel(axes, "Largest magnitude", values, any(bad["a"] + bad["b"]))
     for side, size in sizes.items():
-        label = textwrap.fill(safe(wording.side_name(comparison, side)), 26, max_lines=3)
+        label = textwrap.fill(safe(shown.sides[side]), 26, max_lines=3)
         axes.plot(np.maximum(size, floor), label=label, **SIDES[side])
-    unused = "" if "float16" in dtypes else "\n(neither side uses it)"
+    unused = "" if shown.uses_float16 else "\n(neither side uses it)"
     axes.axhline(limit, color=INK, linestyle=":", label=f"float16 limit, {number(limit)}{unused}")
     if hidden.any():
         x = np.flatnonzero(hidden)
@@ -188,11 +182,10 @@ def _magnitude(axes: Axes, comparison: Comparison, layers: list[Column], drawn: 
     nonfinite_lane(axes, [a or b for a, b in zip(*bad.values())], f"inf or NaN in {where}")
 
 
-def _cost(axes: Axes, comparison: Comparison, layers: list[Column], drawn: Curves) -> None:
-    cost = comparison.evidence.cost
-    points = [(x, cost[n]) for x, column in enumerate(layers) for n in column.names if n in cost]
+def _cost(axes: Axes, shown: Profile) -> None:
+    points = [(x, cost) for x, layer in enumerate(shown.layers) for cost in layer.costs]
     x, sizes = np.array(points, dtype=float).reshape(-1, 2).T
-    bad = [any(not math.isfinite(cost.get(n, 0)) for n in column.names) for column in layers]
+    bad = [not all(map(math.isfinite, layer.costs)) for layer in shown.layers]
     floor = log_panel(axes, "What quantising costs (relative error)", [*sizes, 0.03, 0.4], any(bad))
     axes.plot(x, np.maximum(sizes, floor), "D", color=MUTED, markersize=3, label="one module")
     nonfinite_lane(axes, bad)
@@ -241,8 +234,8 @@ def _heatmap(axes: Axes, comparison: Comparison, layers: list[Column]) -> None:
             axes.plot([], [], "s", color=colour, markersize=8, label=label)
 
 
-def _mark(panels: list[Axes], comparison: Comparison, layers: list[Column]) -> None:
-    index = marked(comparison, layers)
+def _mark(panels: list[Axes], shown: Profile) -> None:
+    index, layers = shown.mark, shown.layers
     if index is None:
         return
     for axes in panels:
@@ -257,7 +250,7 @@ def _mark(panels: list[Axes], comparison: Comparison, layers: list[Column]) -> N
         )
     share = (index + 0.5) / len(layers)
     panels[0].annotate(
-        safe(mark_text(comparison, layers[index])),
+        safe(shown.mark_text),
         (index, 1),
         (0, 12),
         xycoords=panels[0].get_xaxis_transform(),
@@ -328,61 +321,78 @@ def _logprobs(axes: Axes, side: SideName, scored: Scored) -> None:
     axes.set_xlabel("generated tokens, by prompt")
 
 
-def _titled(comparison: Comparison, height: float, headline: bool) -> Figure:
+def _titled(lines: Sequence[str], height: float) -> Figure:
     figure = NotebookFigure((9.0, height), layout="constrained")
-    lines = [wording.headline(comparison.verdict)] * headline + [*comparison.verdict.labels]
     title = "\n".join(textwrap.fill(safe(line), 96) for line in lines)
     if title:
         figure.suptitle(title, x=0.01, ha="left", fontsize=11, color=INK)
     return figure
 
 
-def _draw_logprobs(comparison: Comparison, headline: bool) -> Figure:
+def _legends(panels: list[Axes]) -> None:
+    for axes in (axes for axes in panels if axes.get_legend_handles_labels()[0]):
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1.05))
+
+
+def _draw_logprobs(comparison: Comparison, title: Sequence[str]) -> Figure:
     """Where nothing could judge them, only the harm is known."""
     scored = comparison.evidence.scored
     rows = max(len(scored), 1)
-    figure = _titled(comparison, 2.8 * rows + 1.0, headline)
+    figure = _titled(title, 2.8 * rows + 1.0)
     panels = list(figure.subplots(rows, squeeze=False)[:, 0])
     for axes, (side, own) in zip(panels, scored.items()):
         _logprobs(axes, side, own)
     if not scored and comparison.seen.harm:
         _harm(panels[0], comparison)
-    for axes in (axes for axes in panels if axes.get_legend_handles_labels()[0]):
-        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1.05))
+    _legends(panels)
     return figure
 
 
 def draw(comparison: Comparison, headline: bool = True) -> Figure:
     """A page that has the `headline` already leaves it out. What was planted or emulated shows."""
+    seen, verdict = comparison.seen, comparison.verdict
+    title = [wording.headline(verdict)] * headline + [*verdict.labels]
     with styled():
-        layers, seen, empty = columns(comparison), comparison.seen, not_comparable(comparison)
-        if comparison.only_logprobs and not empty:
-            return _draw_logprobs(comparison, headline)
-        painters = [_divergence, *([_added] if comparison.evidence.added else []), _magnitude]
-        painters += [_cost] if comparison.evidence.cost else []
-        heights = [*[1.0] * len(painters), *[1.0] * bool(seen.alignment.tokens)]
-        has_kl = bool(seen.harm and seen.harm.has_kl)
-        heights += [0.7] * has_kl
-        figure = _titled(comparison, 1.4 if empty else 1.6 * sum(heights) + 1.0, headline)
-        if empty:
+        if empty := not_comparable(comparison):
+            figure = _titled(title, 1.4)
             figure.text(0.01, 0.2, empty, color=MUTED)
             return figure
+        if comparison.only_logprobs:
+            return _draw_logprobs(comparison, title)
+        heatmap = partial(_heatmap, comparison=comparison, layers=columns(comparison))
+        return draw_layers(
+            profile(comparison),
+            title,
+            heatmap if seen.alignment.tokens else None,
+            partial(_harm, comparison=comparison) if seen.harm and seen.harm.has_kl else None,
+        )
+
+
+def draw_layers(
+    shown: Profile,
+    title: Sequence[str],
+    heatmap: Painter | None = None,
+    by_token: Painter | None = None,
+) -> Figure:
+    """The panels by layer and, if they are given, the two below them that show each token."""
+    own = [_divergence, *[_added] * bool(shown.curves.added), _magnitude]
+    own += [_cost] * any(layer.costs for layer in shown.layers)
+    painters: list[Painter] = [partial(painter, shown=shown) for painter in own]
+    painters += [heatmap] if heatmap else []
+    heights = [1.0] * len(painters) + [0.7] * bool(by_token)
+    with styled():
+        figure = _titled(title, 1.6 * sum(heights) + 1.0)
         every = list(figure.subplots(len(heights), height_ratios=heights))
-        panels, drawn = every[:-1] if has_kl else every, curves(comparison, layers)
-        for painter, axes in zip(painters, panels):
-            painter(axes, comparison, layers, drawn)
-        if seen.alignment.tokens:
-            _heatmap(panels[-1], comparison, layers)
-        if has_kl:
-            _harm(every[-1], comparison)
-        _mark(panels, comparison, layers)
-        _label_layers(panels, layers, marked(comparison, layers))
-        for axes in (axes for axes in every if axes.get_legend_handles_labels()[0]):
-            axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1.05))
+        for painter, axes in zip([*painters, by_token] if by_token else painters, every):
+            painter(axes)
+        _mark(every[: len(painters)], shown)
+        _label_layers(every[: len(painters)], shown)
+        _legends(every)
         return figure
 
 
-def _label_layers(panels: list[Axes], layers: list[Column], mark: int | None) -> None:
+def _label_layers(panels: list[Axes], shown: Profile) -> None:
+    layers, mark = shown.layers, shown.mark
     step = math.ceil(len(layers) / 20)
     ticks: list[int] = []
     for n in [mark, 0, len(layers) - 1, *range(1, len(layers), step)]:

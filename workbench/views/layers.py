@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.base.text import listing
+from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.findings import SIDES, SideName
 from workbench.metrics.jumps import plain_bounds
 from workbench.metrics.observation import Site
 from workbench.metrics.tolerances import BAND
+from workbench.views import wording
 from workbench.views.comparison import Comparison
 
 
@@ -162,4 +164,60 @@ def marked(comparison: Comparison, among: list[Column]) -> int | None:
         layers.index(verdict.layer)
         if verdict.layer is not None and verdict.layer in layers
         else None
+    )
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A column's figures over all of its tokens."""
+
+    label: str
+    title: str
+    names: list[str]
+    error: float
+    largest: dict[SideName, float]
+    nonfinite: dict[SideName, bool]
+    spoiled: bool
+    costs: list[float]  # of quantising, for each module that has one
+
+
+@dataclass(frozen=True)
+class Profile:
+    """All that the panels by layer draw. It holds no figure for a token."""
+
+    layers: list[Layer]
+    curves: Curves
+    calm: float
+    estimated: bool
+    uses_float16: bool
+    sides: dict[SideName, str]
+    mark: int | None
+    mark_text: str
+
+
+def profile(comparison: Comparison) -> Profile:
+    seen, cost, among = comparison.seen, comparison.evidence.cost, columns(comparison)
+    layers = [
+        Layer(
+            column.label,
+            column.title,
+            column.names,
+            column.error(),
+            {side: column.magnitude(side) for side in SIDES},
+            {side: column.nonfinite(side) for side in SIDES},
+            column.spoiled,
+            [cost[name] for name in column.names if name in cost],
+        )
+        for column in among
+    ]
+    mark = marked(comparison, among)
+    return Profile(
+        layers,
+        curves(comparison, among),
+        calm_error(comparison),
+        seen.estimated,
+        "float16" in map(compute_dtype, seen.traces.values()),
+        {side: wording.side_name(comparison, side) for side in SIDES},
+        mark,
+        "" if mark is None else mark_text(comparison, among[mark]),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from workbench import __version__
@@ -12,7 +13,9 @@ from workbench.base.text import count, printable, strict_json
 from workbench.metrics.ranges import Ranges
 from workbench.trace.reader import Trace
 from workbench.views import wording
-from workbench.views.comparison import Comparison
+from workbench.views.comparison import Comparison, Row
+from workbench.views.contents import Contents
+from workbench.views.redaction import NOTICE, as_data
 
 _MOST_LINES = 5
 
@@ -64,6 +67,7 @@ def as_json(comparison: Comparison) -> str:
     facts = {
         "workbench": __version__,
         "verdict": asdict(comparison.verdict),
+        "tested": asdict(evidence.tested),
         "findings": [asdict(finding) for finding in evidence.findings],
         "gaps": [asdict(gap) for gap in evidence.gaps],
         "harm": asdict(seen.harm) if seen.harm else None,
@@ -90,6 +94,29 @@ def as_json(comparison: Comparison) -> str:
         "cure": asdict(comparison.cure) if comparison.cure else None,
         "texts": [asdict(text) for text in wording.texts(comparison)],
         "command": str(comparison.repeat),
-        "sites": [{k: None if v != v else v for k, v in row.items()} for row in comparison.rows()],
+        "sites": _sites(comparison.rows()),
     }
+    return _dumped(document)
+
+
+def redacted_json(shown: Contents) -> str:
+    """It has the keys of `as_json`, but `logprobs` has an entry for each set of conditions."""
+    keys = """verdict tested findings gaps harm overflows fp16_overflows unrepeatable checks notes
+        settings logprobs outcomes names triage cure texts"""
+    document = {
+        "workbench": __version__,
+        "redacted": NOTICE,
+        **{key: as_data(getattr(shown, key)) for key in keys.split()},
+        "unmatched": [row["module"] for row in _sites(shown.rows) if row["error"] is None],
+        "command": str(shown.repeat),
+        "sites": _sites(shown.rows),
+    }
+    return _dumped(document)
+
+
+def _sites(rows: Sequence[Row]) -> list[Row]:
+    return [{key: None if value != value else value for key, value in row.items()} for row in rows]
+
+
+def _dumped(document: object) -> str:
     return json.dumps(Scrubber().data(strict_json(document)), indent=1, allow_nan=False) + "\n"

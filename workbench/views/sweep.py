@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import pandas as pd
 
@@ -12,6 +12,7 @@ from workbench.metrics.harm import Harm
 from workbench.search.sweeps import Cell
 from workbench.verdict.summary import Verdict
 from workbench.views import report, wording
+from workbench.views.comparison import Row
 
 
 class Judged(Protocol):
@@ -50,10 +51,14 @@ class Sweep(Generic[R]):
             raise found
         return found
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _rows(self) -> list[Row]:
         rows = []
         for (label, length), found in self._cells.items():
-            row = {"config": label, "length": length, **dict.fromkeys([*_VERDICT_FIELDS, "kl"])}
+            row: Row = {
+                "config": label,
+                "length": length,
+                **dict.fromkeys([*_VERDICT_FIELDS, "kl"]),
+            }
             if isinstance(found, UsageError):
                 row |= {"status": NOT_RUN, "summary": str(found)}
             else:
@@ -68,10 +73,10 @@ class Sweep(Generic[R]):
         kinds = {"length": "Int64", "layer": "Int64", "kl": "float64"}
         return pd.DataFrame(self._rows()).astype(kinds)
 
-    def _by_label(self) -> dict[str, dict[int | None, dict[str, Any]]]:
-        grid: dict[str, dict[int | None, dict[str, Any]]] = {}
-        for row in self._rows():
-            grid.setdefault(row["config"], {})[row["length"]] = row
+    def _by_label(self) -> dict[str, dict[int | None, Row]]:
+        grid: dict[str, dict[int | None, Row]] = {}
+        for (label, length), row in zip(self._cells, self._rows()):
+            grid.setdefault(label, {})[length] = row
         return grid
 
     @property

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from workbench.base.text import count, listing, module_name, number, percent
 from workbench.config.images import by_name
+from workbench.config.prompts import Prompt
 from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.findings import SideName
 from workbench.metrics.harm import Harm
@@ -19,7 +19,7 @@ from workbench.views.comparison import Comparison
 @dataclass(frozen=True)
 class Text:
     index: int
-    prompt: Any
+    prompt: Prompt
     a: str
     b: str
     under: str = ""  # the serving conditions, and the earlier prompt that this repeats

@@ -47,7 +47,11 @@ class CurePanel:
     def _row(self, result: Result, trial: Trial) -> object:
         shown = result._comparison
         text = html(
-            "cured.html", cure=shown.cure, trial=trial, guilty=shown.guilty_prompt, in_page=True
+            "cured.html",
+            cure=shown.cure,
+            trial=trial,
+            guilty_prompt=shown.guilty_prompt,
+            in_page=True,
         )
         tooltip = (
             "Sets this, and runs" if trial.settings else "No setting makes this change: copy it"

@@ -47,7 +47,6 @@ function changedRoutes(view, { sides, changed, total, rows }) {
     return [muted(`Only ${sides[0].toUpperCase()} recorded its routes, so none is compared.`)];
   if (!changed) return [muted(`All ${total} tokens went to the same experts in A and B.`)];
   const count = `${changed} of ${total} tokens went to other experts in B, and are left out of the error by expert.`;
-  if (!rows) return [muted(`${count} Routes give tokens away, so they are redacted.`)];
   const listed = (own, other) =>
     element(
       "span",

@@ -87,8 +87,7 @@ export function explore(place, data, ask) {
     : [pickers(view), layerCharts(view), modulePanel(view), moduleTable(view)];
   const text = hasTokens ? [tokenText(view)] : [];
   const harm = view.kl.some((kl) => !Number.isNaN(kl)) ? [harmChart(view)] : [];
-  const lens =
-    harm.length && data.generates && data.tokens.text && !data.logprobs ? [lensPanel(view)] : [];
+  const lens = harm.length && data.generates && !data.logprobs ? [lensPanel(view)] : [];
   const parts = [bar, ...charts, ...text, ...harm, ...lens, panel, table];
   const figures = (some) => some.map((part) => part.figure);
   const redraw = () => parts.forEach((part) => part.redraw());

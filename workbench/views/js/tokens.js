@@ -11,8 +11,7 @@ function quoted(text) {
 }
 
 export function tokenName({ tokens }, n) {
-  const text = tokens.text ? `${quoted(tokens.text[n])}: ` : "";
-  return `${text}prompt ${tokens.prompt[n]}, position ${tokens.position[n]}, ${PHASES[tokens.phase[n]]}`;
+  return `${quoted(tokens.text[n])}: prompt ${tokens.prompt[n]}, position ${tokens.position[n]}, ${PHASES[tokens.phase[n]]}`;
 }
 
 export function tokenLabel({ tokens }, n) {
@@ -25,9 +24,7 @@ export function tokenText(view) {
   const { tokens } = data;
   const lines = [];
   const spans = tokens.prompt.map((prompt, n) => {
-    const text = tokens.text
-      ? tokens.text[n].replaceAll("\n", "↵").replace(UNSEEN, "·$&")
-      : `${tokens.position[n]} `;
+    const text = tokens.text[n].replaceAll("\n", "↵").replace(UNSEEN, "·$&");
     const span = element(
       "span",
       { className: tokens.phase[n] === "d" ? "wb-x-token wb-x-new" : "wb-x-token" },
@@ -63,14 +60,8 @@ export function tokenText(view) {
     if (!Number.isNaN(next)) event.preventDefault();
   };
   const about = [
-    tokens.text
-      ? [
-          !kl.every(Number.isNaN) && "orange by KL",
-          data.generates && "generated ones are underlined",
-        ]
-          .filter(Boolean)
-          .join("; ")
-      : "positions only, as this report is redacted",
+    !kl.every(Number.isNaN) && "orange by KL",
+    data.generates && "generated ones are underlined",
     tokens.total > spans.length && `${number(spans.length)} of ${number(tokens.total)} are shown`,
   ];
   const caption = element(
