@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import NoReturn
 
 import pandas as pd
 import torch
@@ -98,7 +98,7 @@ class PatchTensors(SiteTensors):
     def by_head(self, token: int | None = None) -> pd.DataFrame:
         raise UsageError("The heads of a vision tower are not told apart. Use by_channel().")
 
-    def plot(self) -> Any:
+    def plot(self) -> NoReturn:
         raise UsageError("A vision tower's site has no plot. Use by_token() or by_channel().")
 
     def __repr__(self) -> str:

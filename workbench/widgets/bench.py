@@ -4,34 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import ipywidgets
 
 from workbench import api
 from workbench.base.errors import UsageError
+from workbench.config.prompts import Prompts
 from workbench.result import Result
+from workbench.runner.sides import SideLike
 from workbench.search.trials import Trial
-from workbench.views.report import overview
 from workbench.views.wording import headline
 from workbench.widgets.actions import CurePanel, ExportPanel
 from workbench.widgets.controls import button, column, field, mark, pane, row, styled
-from workbench.widgets.explorer import Explored, ExplorerWidget
+from workbench.widgets.explorer import ExplorerWidget
 from workbench.widgets.history import History, Shown
 from workbench.widgets.jobs import Jobs
 from workbench.widgets.markup import html, note
 from workbench.widgets.presets import PRESETS, Preset
-from workbench.widgets.question import Question
+from workbench.widgets.question import Question, QuestionState
 from workbench.widgets.request import Request, side_label
 from workbench.widgets.side import SidePanel, SideState
 from workbench.widgets.sweeps import SweepPanel
 
-State = tuple[SideState, SideState, tuple[Any, ...]]
+State = tuple[SideState, SideState, QuestionState]
 
 
 class Bench:
     def __init__(
-        self, model: object, a: object, b: object, prompts: object, new_tokens: int
+        self,
+        model: object,
+        a: SideLike | None,
+        b: SideLike,
+        prompts: Prompts | None,
+        new_tokens: int,
     ) -> None:
         self.result: Result | None = None
         self._shown_for: State | None = None
@@ -51,7 +56,7 @@ class Bench:
         self.box = self._layout()
         self._refresh()
 
-    def _layout(self) -> Any:
+    def _layout(self) -> ipywidgets.Widget:
         tabs = {
             "Verdict": self._findings,
             "Export": self.export.box,
@@ -75,7 +80,7 @@ class Bench:
             name="bench",
         )
 
-    def _preset_button(self, preset: Preset) -> Any:
+    def _preset_button(self, preset: Preset) -> ipywidgets.Widget:
         reason = preset.unavailable()
         action = partial(self._apply, preset)
         return button(preset.name, action, disabled=bool(reason), tooltip=reason or preset.about)
@@ -111,8 +116,13 @@ class Bench:
         self.question.restore(state[2])
         self._restoring = False
 
+    def _side_b(self) -> SideLike:
+        side = self.b.side()
+        assert side is not None  # B's panel does not offer the checkpoint in float32
+        return side
+
     def request(self) -> Request:
-        return Request(self.a.side(), self.b.side(), *self.question.read())
+        return Request(self.a.side(), self._side_b(), *self.question.read())
 
     def _refresh(self) -> bool:
         """Redraw what follows from the controls. Gives whether they make a whole request."""
@@ -153,9 +163,9 @@ class Bench:
         state = self.state
 
         def job() -> Callable[[], None]:
-            request = Request(None, self.b.side(), *self.question.read())
+            request = Request(None, self._side_b(), *self.question.read())
             result = api.triage(request.b, **request.options)
-            shown = Shown(Explored(result), overview(result._comparison))
+            shown = Shown.of(result)
             return partial(self._show, shown, state)
 
         self.jobs.start("Triage of B", job)
@@ -165,7 +175,7 @@ class Bench:
         shown = self.history.find(key)
         if shown is None:
             result = request.run()
-            shown = Shown(Explored(result), overview(result._comparison))
+            shown = Shown.of(result)
             key = key or request.key()  # there is none until the model has been downloaded
         self.history.keep(key, shown)
         self.history.add(request, shown.result, state)

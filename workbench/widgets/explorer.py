@@ -6,18 +6,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import anywidget
+import pandas as pd
 import traitlets
+from ipywidgets import Widget
 
 from workbench.base.errors import UsageError, one_line
 from workbench.base.privacy import Scrubber
 from workbench.base.text import module_name
+from workbench.explain.investigation import Investigation
 from workbench.explain.lens import logit_lens
-from workbench.result import Result
 from workbench.runner import progress
 from workbench.trace.schema import Operation
+from workbench.views.comparison import Comparison
 from workbench.views.explorer import Data, Explorer, explorer_styles, script
 from workbench.views.layers import not_comparable
 from workbench.widgets.controls import column, pane
@@ -29,17 +32,26 @@ _RUNS = count()
 _READER = ThreadPoolExecutor(1, initializer=lambda: progress.listener.set(lambda *stage: None))
 
 
+class Explorable(Protocol):
+    """What the explorer needs of a `Result`, which imports this module to show itself."""
+
+    _case: Investigation
+    _comparison: Comparison
+
+    def inside(self, module: str, side: str) -> pd.DataFrame: ...
+
+
 class Explored:
     """A result, with the data that the explorer opens on."""
 
-    def __init__(self, result: Result) -> None:
-        self.result, self.overview = result, dict[str, Any]()
+    def __init__(self, result: Explorable) -> None:
+        self.result, self.overview = result, Data()
         self.explorer = explorer = Explorer(result._comparison)
         if not not_comparable(result._comparison):
             details = {explorer.first_module: explorer.module(explorer.first_module)}
             self.overview = {**explorer.overview(), "details": details, "run": next(_RUNS)}
 
-    def lens(self, token: int) -> list[Any]:
+    def lens(self, token: int) -> list[object]:
         readings = logit_lens(self.result._case, [int(self.explorer.shown[token])])
         return self.explorer.lens(readings).get(token, [])
 
@@ -93,11 +105,11 @@ class ExplorerWidget(anywidget.AnyWidget):  # type: ignore[misc]
             )
 
 
-def standalone(result: Result) -> Any:
+def standalone(result: Explorable) -> Widget:
     if why := not_comparable(result._comparison):
         raise UsageError(why)
     jobs = Jobs()
     widget = ExplorerWidget(jobs)
     widget.show(Explored(result))
-    labels = pane(value=html("labels.html", labels=result.verdict.labels))
+    labels = pane(value=html("labels.html", labels=result._comparison.verdict.labels))
     return column(pane("style", html("style.html")), labels, jobs.box, widget, name="bench")

@@ -6,32 +6,37 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Generic, TypeVar
+
+from ipywidgets import Widget
 
 from workbench.config.images import by_name
 from workbench.result import Result
+from workbench.views.report import overview
 from workbench.widgets.controls import button, column, pane, row
 from workbench.widgets.explorer import Explored
 from workbench.widgets.markup import html, note
 from workbench.widgets.request import Request, side_label
 
+S = TypeVar("S")  # the state of the controls
 _KEPT_RESULTS = 12  # each holds two traces open; an older pair comes back from the trace cache
 
 
 @dataclass(frozen=True)
 class Shown:
+    result: Result
     explored: Explored
     overview: str
 
-    @property
-    def result(self) -> Result:
-        return self.explored.result
+    @classmethod
+    def of(cls, result: Result) -> Shown:
+        return cls(result, Explored(result), overview(result._comparison))
 
 
-class History:
-    def __init__(self, restore: Callable[[Any], None]) -> None:
+class History(Generic[S]):
+    def __init__(self, restore: Callable[[S], None]) -> None:
         self._restore = restore
-        self._rows: dict[str, Any] = {}
+        self._rows: dict[str, Widget] = {}
         self._last: Request | None = None
         self._kept: dict[object, Shown] = {}
         self.box = column(pane(value=note("Nothing has run yet.")), name="history")
@@ -46,7 +51,7 @@ class History:
         if len(self._kept) > _KEPT_RESULTS:
             del self._kept[next(iter(self._kept))]
 
-    def add(self, request: Request, result: Result, state: object) -> None:
+    def add(self, request: Request, result: Result, state: S) -> None:
         """Newest first. A pair that is tried again with the same verdict keeps its place."""
         identity = f"{request.python()}{result.verdict.summary}"
         if identity in self._rows:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from workbench.views.report import render
 
 
-def html(template: str, /, **context: Any) -> str:
+def html(template: str, /, **context: object) -> str:
     return render(template, "workbench.widgets", **context)
 
 

@@ -5,23 +5,25 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets
 
 from workbench.base.errors import UsageError
 from workbench.config.images import Part, by_name, file_name, image_parts, with_images_as
+from workbench.config.prompts import Prompt, Prompts
 from workbench.runner.pair import first_task
 from workbench.widgets.controls import column, field, pane, row, watch
 from workbench.widgets.markup import note
 
+QuestionState = tuple[str, str, int]  # the model, the prompts' lines and the new tokens
 
-def _line(prompt: Any) -> str:
+
+def _line(prompt: Prompt) -> str:
     plain = isinstance(prompt, str) and prompt.isprintable() and _prompt(prompt) == prompt
-    return prompt if plain else json.dumps(prompt, ensure_ascii=False)
+    return str(prompt) if plain else json.dumps(prompt, ensure_ascii=False)
 
 
-def _prompt(line: str) -> Any:
+def _prompt(line: str) -> Prompt:
     """A line of JSON gives token ids, a chat, or text with line breaks in it."""
     try:
         return json.loads(line) if line[0] in '["' else line
@@ -31,7 +33,7 @@ def _prompt(line: str) -> Any:
 
 class Question:
     def __init__(
-        self, model: Any, prompts: Any, new_tokens: int, changed: Callable[[], None]
+        self, model: object, prompts: Prompts | None, new_tokens: int, changed: Callable[[], None]
     ) -> None:
         if model is not None and not isinstance(model, (str, os.PathLike)):
             raise UsageError("model takes a hub name or a folder. Pass a live module as a= or b=.")
@@ -60,14 +62,15 @@ class Question:
         self._unused.value = note(text, "label") if from_trace else ""
 
     @property
-    def state(self) -> tuple[Any, ...]:
-        return tuple(control.value for control in self._controls)
+    def state(self) -> QuestionState:
+        model, lines, new_tokens = (control.value for control in self._controls)
+        return model, lines, new_tokens
 
-    def restore(self, state: tuple[Any, ...]) -> None:
+    def restore(self, state: QuestionState) -> None:
         for control, value in zip(self._controls, state):
             control.value = value
 
-    def read(self) -> tuple[str | None, list[Any], int]:
+    def read(self) -> tuple[str | None, list[Prompt], int]:
         model, lines, new_tokens = self.state
         prompts = [_prompt(line) for line in lines.split("\n") if line.strip()]
         prompts = [with_images_as(prompt, self._image) for prompt in prompts]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ipywidgets
 
@@ -16,6 +15,7 @@ from workbench.config.pairs import join_pairs, split_pairs
 from workbench.config.paste import rewrite
 from workbench.config.settings import Config
 from workbench.runner.capabilities import capabilities
+from workbench.runner.sides import SideLike
 from workbench.trace.reader import Trace
 from workbench.widgets.controls import button, column, field, mark, pane, row, show, styled, watch
 from workbench.widgets.markup import html, note
@@ -77,7 +77,7 @@ def _initial(side: object) -> SideState:
 
 class SidePanel:
     def __init__(
-        self, side: object, changed: Callable[[], None], parent: SidePanel | None = None
+        self, side: SideLike | None, changed: Callable[[], None], parent: SidePanel | None = None
     ) -> None:
         state = _initial(side)
         if parent is not None and side is None:
@@ -93,7 +93,7 @@ class SidePanel:
         self._pasted = ipywidgets.Textarea(placeholder="vllm serve ... or LLM(...)", rows=6, **text)
         for control in (self._source, self._more, self._path, self._pasted):
             watch(control, self._edited)
-        self._chips: dict[tuple[str, str], Any] = {}
+        self._chips: dict[tuple[str, str], ipywidgets.Widget] = {}
         self._groups = {key: row(name="chips") for key in TOGGLES}
         self._rows = {key: field(TOGGLES[key], self._groups[key], key) for key in TOGGLES}
         self._rows["more"] = field("More", self._more)
@@ -141,7 +141,7 @@ class SidePanel:
     def _toggled(self) -> dict[str, str]:
         return {**self._inherited().pairs(), **self._chosen}
 
-    def side(self) -> Any:
+    def side(self) -> SideLike | None:
         """What to pass to `compare`; None for the checkpoint in float32."""
         state, name = self.state, "B" if self._parent else "A"
         if state.source == TRACE:
@@ -156,6 +156,13 @@ class SidePanel:
             return _configured({**self._toggled(), **dict(split_pairs(state.more))})
         return self._given if state.source == GIVEN else None
 
+    def _config(self) -> Config:
+        """Of a side that was set or pasted."""
+        side = self.side()
+        if not isinstance(side, Config):
+            raise UsageError("Only a side that was set or pasted has settings to change.")
+        return side
+
     @property
     def is_trace(self) -> bool:
         source = self._source.value
@@ -163,7 +170,7 @@ class SidePanel:
 
     def apply(self, settings: Mapping[str, str]) -> None:
         """Set these pairs, without counting it as a change. A paste stays one where it can."""
-        state, config = self.state, self.side().replace(**settings)
+        state, config = self.state, self._config().replace(**settings)
         pasted = rewrite(config) if state.source == PASTE else None
         if pasted and Config.parse(pasted) == config:
             return self.restore(replace(state, pasted=pasted))
@@ -178,7 +185,7 @@ class SidePanel:
     def hold(self, keys: Iterable[str]) -> None:
         """Keep these settings as they are, whatever A does next."""
         if self._source.value == SET:
-            self._chosen |= {key: value_of(self.side(), key) for key in keys}
+            self._chosen |= {key: value_of(self._config(), key) for key in keys}
 
     def refresh(self, model: str | None = None) -> None:
         """`model` is what the Model box holds."""
@@ -189,7 +196,10 @@ class SidePanel:
             side = self.side()
         except UsageError as error:
             problem = str(error)
-        reasons = self._draw_toggles(side or _configured(self._toggled())) if source == SET else {}
+        config = side if isinstance(side, Config) else None
+        reasons = (
+            self._draw_toggles(config or _configured(self._toggled())) if source == SET else {}
+        )
         about = {
             FLOAT32: "B's own checkpoint in float32, read a layer at a time.",
             PASTE: side and f"Read as {side_label(side)}",
@@ -199,12 +209,12 @@ class SidePanel:
             "side.html",
             about=about.get(source),
             model=model,
-            overruled=side.model
-            if source == PASTE and side and model not in (None, side.model)
+            overruled=config.model
+            if source == PASTE and config and model not in (None, config.model)
             else None,
             problem=problem,
             reasons=reasons,
-            ignored=getattr(side, "ignored", ()) if source == PASTE else (),
+            ignored=config.ignored if config and source == PASTE else (),
         )
 
     def _draw_toggles(self, config: Config) -> dict[str, list[str]]:
@@ -229,7 +239,7 @@ class SidePanel:
         mark(self._rows["more"], "changed", bool(self._parent and self._more.value.strip()))
         return reasons
 
-    def _chip(self, key: str, value: str) -> Any:
+    def _chip(self, key: str, value: str) -> ipywidgets.Widget:
         if (key, value) not in self._chips:
             label = _SHORT.get(value, value.removeprefix("gptq_"))
             self._chips[key, value] = button(label, partial(self.choose, key, value))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets
 
@@ -12,6 +11,7 @@ from workbench.base.errors import UsageError
 from workbench.config.pairs import split_pairs
 from workbench.config.settings import Config
 from workbench.result import Result
+from workbench.runner.sides import SideLike
 from workbench.views.sweep import Sweep
 from workbench.widgets.controls import button, column, field, mark, pane, row, watch
 from workbench.widgets.jobs import Jobs
@@ -19,11 +19,11 @@ from workbench.widgets.markup import note
 from workbench.widgets.request import Request, side_label
 
 
-def _variants(b: Any, text: str) -> dict[str, Any]:
+def _variants(b: SideLike, text: str) -> dict[str, SideLike]:
     base = b.pairs() if isinstance(b, Config) else {}
     lines = [line for line in text.splitlines() if line.strip()]
     configs = [Config.from_pairs([*{**base, **dict(split_pairs(x))}.items()]) for x in lines]
-    return {side_label(side): side for side in configs or [b]}
+    return {side_label(side): side for side in configs} or {side_label(b): b}
 
 
 def _lengths(text: str) -> list[int] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from workbench.base.errors import require_notebook
 from workbench.base.files import PathLike
@@ -13,6 +13,9 @@ from workbench.runner.sides import SideLike
 from workbench.runner.warm import warm_up
 from workbench.views.sweep import Sweep
 from workbench.widgets.markup import html
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
 
 
 class Workbench:
@@ -39,7 +42,7 @@ class Workbench:
             warm_up()  # while the toggles are being set
 
     @property
-    def widget(self) -> Any:
+    def widget(self) -> Widget:
         """The ipywidgets box, to put inside a layout of your own."""
         return self._bench.box
 
@@ -66,7 +69,7 @@ class Workbench:
         shown = "Nothing has run yet." if self.result is None else repr(self.result)
         return f"Workbench (run this cell in JupyterLab for its toggles)\n\n{shown}"
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+    def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
         """A saved notebook has no kernel to draw the widget, so it keeps the result as of now."""
         bundle = {**self.widget._repr_mimebundle_(**options), "text/plain": repr(self)}
         if self.result is not None:
