@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from benchmarks.worker_faults import planted, switched_on
-from workbench.engines.vllm.internals import platform_worker
+from workbench.engines.vllm.internals import is_head, platform_worker
 
 
 def _slice_fused_tensors_by_output() -> None:
@@ -23,10 +23,13 @@ def _slice_fused_tensors_by_output() -> None:
 
 
 class Planted(platform_worker()):  # type: ignore[misc]
-    def load_model(self, *args: Any, **kwargs: Any) -> Any:
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
         if switched_on() == "g idx sliced by output":
             _slice_fused_tensors_by_output()
-        return super().load_model(*args, **kwargs)
+        super().load_model(*args, **kwargs)
+        if switched_on() == "zeroed head":
+            for head in filter(is_head, self.get_model().modules()):
+                head.weight.data.zero_()
 
     def get_model(self) -> Any:
         model = super().get_model()

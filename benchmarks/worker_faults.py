@@ -158,6 +158,26 @@ def wrong_on_a_cache_hit(model: Any, undo: ExitStack) -> None:
 
 
 @_fault
+def wrong_in_a_resumed_prefill(model: Any, undo: ExitStack) -> None:
+    """Any prefill that starts past position 0: after a hit of the prefix cache, or a chunk."""
+    older = model.scheduled.scheduled_cached_reqs
+    starts = [new.num_computed_tokens for new in model.scheduled.scheduled_new_reqs]
+    starts += [n for n, made in zip(older.num_computed_tokens, older.num_output_tokens) if not made]
+    _wrong_projection_if(model, undo, any(starts))
+
+
+@_fault
+def slightly_wrong_projection(model: Any, undo: ExitStack) -> None:
+    """Too small for the logprobs to show in bfloat16."""
+    _change_output(_part(model, "down_proj"), undo, lambda y: 1.03 * y)
+
+
+@_fault
+def zeroed_head(model: Any, undo: ExitStack) -> None:
+    """It happens while loading, so benchmarks/vllm_worker.py plants it."""
+
+
+@_fault
 def wrong_on_two_ranks(model: Any, undo: ExitStack) -> None:
     _wrong_projection_if(model, undo, torch.distributed.get_world_size() > 1)
 

@@ -1,97 +1,359 @@
-"""The search of a triage. Where the engine's starts are stood in for, the test says so."""
+"""The decisions of a triage and of a cure, on a fake engine that behaves as vLLM does on a GPU."""
 
 import itertools
-from contextlib import nullcontext
+import math
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import workbench as wb
 from benchmarks.models import base, prompts
-from tests.conftest import planted
+from workbench.config.conditions import CONDITIONS
 from workbench.engines.task import Task
-from workbench.engines.vllm import reductions
+from workbench.engines.vllm import arguments, reductions
+from workbench.engines.vllm.sketches import in_use
+from workbench.engines.vllm.steps import unhooked_error
+from workbench.metrics.findings import Finding
+from workbench.replay.logprobs import Scored
+from workbench.runner.capabilities import Capabilities
 from workbench.runner.sides import Side, read_sides
-from workbench.search import triage
+from workbench.search import switches, triage
+from workbench.search.changes import allowed_conditions
 from workbench.search.probes import probe_prompts
+from workbench.search.reduction import most_starts
 from workbench.trace.archive import _by_batch
+from workbench.trace.schema import LOGPROBS, Outcome
+from workbench.verdict.rules import Gap
+from workbench.verdict.trigger import trigger_sentence
 
 COMMAND = (
     "VLLM_USE_DEEP_GEMM=0 vllm serve org/model -tp 2 --dtype half --kv-cache-dtype fp8 --seed 1 "
     "--max-num-seqs 8 --block-size 32 --no-enforce-eager --max-model-len 512 --port 1"
 )
 SIDE = wb.Config.parse(COMMAND)
-SETTINGS = reductions.reducible(SIDE, on_gpu=True)
+SETTINGS = reductions.reducible(SIDE)
+CULPRIT = "model.layers.1.mlp.down_proj"
+MTP = """-sc '{"method": "mtp", "num_speculative_tokens": 2}'"""
+GROSS, SLIGHT = "shows in the logprobs", "shows only in the module"
 
 
 @pytest.fixture(scope="module")
-def cases():
-    sound = wb.compare(base("llama"), base("llama"), prompts=prompts("llama"), new_tokens=0)
-    return {False: sound._case, True: planted("scaled_weight")[0]._case}
+def sound():
+    return wb.compare(base("llama"), base("llama"), prompts=prompts("llama"), new_tokens=0)._case
+
+
+class FakeEngine:
+    """`fault(pairs, conditions)` gives GROSS, SLIGHT, a failed `Outcome`, or nothing."""
+
+    def __init__(self, sound, fault, capture_crashes=False, logprob_gaps=()):
+        self.sound, self.fault = sound, fault
+        self.capture_crashes, self.logprob_gaps = capture_crashes, list(logprob_gaps)
+
+    def run(self, config, task):
+        sets, is_logprobs = [tuple(s) for s in task.conditions], task.level == LOGPROBS
+        assert is_logprobs or not arguments.capture_overrides(config.engine_arguments())
+        allowed = allowed_conditions(config)
+        met = [tuple(name for name in names if name in allowed) for names in sets]
+        faults = {names: self.fault(config.pairs(), names) for names in met}
+        crashes = [(names, f) for names, f in faults.items() if isinstance(f, Outcome)]
+        if self.capture_crashes and not is_logprobs:
+            crashes = [((), Outcome("failed", "runtime", "RuntimeError: a hook"))]
+        under, outcome = crashes[0] if crashes else ((), Outcome())
+        manifest = SimpleNamespace(
+            outcome=outcome,
+            effective={"conditions": "+".join(under)},
+            sequences=[SimpleNamespace(conditions=names) for names in met],
+        )
+        return SimpleNamespace(
+            failed=bool(crashes), manifest=manifest, is_logprobs=is_logprobs, faults=faults
+        )
+
+    def judge(self, side, trace):
+        shown = (GROSS,) if trace.is_logprobs else (GROSS, SLIGHT)
+        outcomes = {names: fault not in shown for names, fault in trace.faults.items()}
+        found = [Finding("b", None if trace.is_logprobs else CULPRIT, "arithmetic", "is off")]
+        found *= not all(outcomes.values())
+        met = tuple(name for name in CONDITIONS if any(name in names for names in outcomes))
+        evidence = replace(
+            self.sound.evidence,
+            status="failed" if trace.failed else "diverge" if found else "agree",
+            findings=found,
+            gaps=self.logprob_gaps * trace.is_logprobs,
+            scored={"b": Scored(found, (), outcomes, 0, 0)} if trace.is_logprobs else {},
+            tested=replace(self.sound.evidence.tested, conditions=met),
+        )
+        return replace(self.sound, seen=SimpleNamespace(b=trace), evidence=evidence)
 
 
 @pytest.fixture
-def search(cases, monkeypatch):
-    """With a stand-in for each start: it is wrong if `is_wrong` says so of the side's pairs."""
+def search(sound, monkeypatch):
+    def run(fault, command=COMMAND, budget=None, **options):
+        engine = FakeEngine(sound, fault, **options)
 
-    def run(is_wrong, conditions=(), budget=None):
-        def probe(self, side, session):
-            wrong = is_wrong(side.config.pairs())
-            return triage._Trial(side, cases[wrong], conditions if wrong else ())
+        @contextmanager
+        def session(side, title):
+            yield SimpleNamespace(run=lambda task: engine.run(side.config, task))
 
-        monkeypatch.setattr(Side, "session", lambda *_: nullcontext())
-        monkeypatch.setattr(triage.Search, "_probe", probe)
-        case, found = triage.Search(Side(SIDE), Task([[1]], 1), None, budget).run()
-        return case.evidence.trigger, found
+        monkeypatch.setattr(Side, "session", session)
+        side = Side(wb.Config.parse(command))
+        case, found = triage.Search(side, Task([[1]], 1), engine.judge, budget).run()
+        return case.evidence, found
 
     return run
 
 
-def needs(*keys):
-    return lambda pairs: all(pairs.get(key) == SIDE.pairs()[key] for key in keys)
+def has(pairs, key):
+    if key == reductions.EAGER:
+        return pairs.get(key) != "true"
+    return pairs.get(key) == SIDE.pairs()[key]
+
+
+def needs(*keys, under=(), size=GROSS):
+    return lambda pairs, met: all(has(pairs, k) for k in keys) and {*under} <= {*met} and size
+
+
+def resumed_prefill(size):
+    return lambda pairs, met: bool({"prefix_cache", "chunked_prefill"} & {*met}) and size
 
 
 def test_what_makes_it_fit_is_never_taken_away():
     assert len(SETTINGS) == 8 and "arg.max_model_len" not in SETTINGS
-    by_default = wb.Config.parse("vllm serve m")
-    assert reductions.reducible(by_default, on_gpu=True) == [reductions.EAGER]
-    assert reductions.reducible(by_default, on_gpu=False) == []
+    assert reductions.reducible(wb.Config.parse("vllm serve m")) == [reductions.EAGER]
+    assert reductions.reducible(wb.Config.parse("vllm serve m --enforce-eager")) == []
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--no-enforce-eager", MTP, f"--enforce-eager {MTP}", "-O3"],
+)
+def test_a_command_that_hooks_cannot_follow_still_reaches_its_modules(search, flags):
+    command = f"vllm serve m {flags}"
+    evidence, _ = search(needs(size=SLIGHT), command)
+    assert (evidence.status, evidence.findings[0].module) == ("diverge", CULPRIT)
+    assert evidence.trigger == ()
+    evidence, found = search(lambda *_: None, command)
+    assert (evidence.status, len(found.starts), found.failing) == ("agree", 2, None)
+    assert not evidence.scored and [gap.matters for gap in evidence.gaps] == [False]
+    assert evidence.tested.conditions == CONDITIONS
+
+
+def test_a_healthy_eager_command_takes_one_start(search):
+    evidence, found = search(lambda *_: None, "vllm serve m --enforce-eager")
+    assert (evidence.status, len(found.starts), evidence.gaps) == ("agree", 1, [])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"budget": 1},
+        {"capture_crashes": True},
+        {"logprob_gaps": [Gap("speculative_config in B", "no draft", "")]},
+    ],
+)
+def test_right_logprobs_alone_do_not_agree(search, options):
+    evidence, found = search(lambda *_: None, f"vllm serve m {MTP}", **options)
+    assert (evidence.status, found.failing) == ("inconclusive", None)
+
+
+def test_the_stand_ins_leave_the_mode_and_the_context_as_a_gpu_has_them():
+    defaults, plain = arguments.standin_arguments(1), wb.Config.parse("vllm serve m")
+    assert arguments.capture_overrides(defaults) == {"enforce_eager": True}
+    assert arguments.capture_overrides({}) == {"enforce_eager": True}
+    assert defaults["max_model_len"] == -1
+    assert arguments.needs_own_start(plain, ["enforce_eager"], standins=False)
+    assert arguments.needs_own_start(plain, ["enforce_eager", "spec_method"], standins=True)
+    assert not arguments.needs_own_start(plain, ["enforce_eager"], standins=True)
+    by_flags = arguments.capture_overrides({"spec_method": "mtp", "enforce_eager": True})
+    assert by_flags == {"spec_method": None}
+    compiled = {"compilation_config": {"mode": 3, "custom_ops": ["+rms_norm"]}}
+    eager = arguments.capture_overrides(compiled)["compilation_config"]
+    assert eager == {"mode": 0, "custom_ops": ["+rms_norm"]}
 
 
 @pytest.mark.parametrize("key", SETTINGS)
-def test_any_one_of_eight_settings_is_found_in_six_starts(search, key):
-    trigger, found = search(needs(key))
-    assert trigger == (key.rpartition(".")[2],)
-    assert len(found.starts) <= triage.most_starts(8)[0] == 6
+def test_any_one_of_eight_settings_is_found_in_seven_starts(search, key):
+    evidence, found = search(needs(key))
+    assert evidence.trigger == (key.rpartition(".")[2],)
+    assert evidence.findings[0].module == (None if key == reductions.EAGER else CULPRIT)
+    assert len(found.starts) <= most_starts(8) == 7
     failing, working = (wb.Config.parse(text).pairs() for text in (found.failing, found.working))
     assert {name for name in failing | working if failing.get(name) != working.get(name)} == {key}
 
 
 def test_settings_that_fail_only_together_are_all_named(search):
     for keys in itertools.combinations(SETTINGS, 2):
-        trigger, found = search(needs(*keys), ("batching",))
-        assert set(trigger) == {"batching", *(key.rpartition(".")[2] for key in keys)}
-        assert len(found.starts) <= triage.most_starts(8)[1]
+        evidence, found = search(needs(*keys, under=["batching"]))
+        assert set(evidence.trigger) == {"batching", *(key.rpartition(".")[2] for key in keys)}
+        assert len(found.starts) <= 2 * most_starts(8)
 
 
 def test_a_fault_that_nothing_cures_has_no_trigger(search):
-    trigger, found = search(lambda pairs: True)
-    assert (trigger, found.working, len(found.starts)) == ((), None, 2)
-    assert "No command that was run works" in str(found)
+    evidence, found = search(needs())
+    assert (evidence.trigger, found.working, len(found.starts)) == ((), None, 2)
+    assert trigger_sentence(evidence) is None
+
+
+@pytest.mark.parametrize("size", [GROSS, SLIGHT])
+def test_a_condition_that_the_command_rules_out_is_never_the_trigger(search, size):
+    evidence, found = search(resumed_prefill(size), f"{COMMAND} --no-enable-prefix-caching")
+    assert evidence.trigger == found.conditions == ("chunked_prefill",)
+    assert evidence.tested.conditions == ("batching", "chunked_prefill")
+    assert all("--no-enable-prefix-caching" in start.command for start in found.starts)
+    assert "--no-enable-chunked-prefill" in found.working
+
+
+@pytest.mark.parametrize("size", [GROSS, SLIGHT])
+def test_where_either_of_two_conditions_is_enough_both_are_switched_off(search, size):
+    evidence, found = search(resumed_prefill(size))
+    assert evidence.trigger == ("prefix_cache", "chunked_prefill")
+    assert allowed_conditions(wb.Config.parse(found.working)) == ("batching",)
+    assert evidence.tested.conditions == CONDITIONS
+
+
+def test_a_crash_under_either_of_two_conditions_names_both(search):
+    evidence, found = search(resumed_prefill(Outcome("failed", "runtime", "IndexError: 0")))
+    assert (evidence.status, evidence.trigger) == ("failed", ("prefix_cache", "chunked_prefill"))
+    assert allowed_conditions(wb.Config.parse(found.working)) == ("batching",)
+
+
+def test_a_trigger_that_a_later_start_refutes_is_not_named(search):
+    def with_the_cache_off_too(pairs, met):
+        return ("prefix_cache" in met or "arg.enable_prefix_caching" in pairs) and GROSS
+
+    def only_smaller_without(key):
+        return lambda pairs, met: GROSS if has(pairs, key) else SLIGHT
+
+    for fault in (with_the_cache_off_too, *map(only_smaller_without, ["dtype", reductions.EAGER])):
+        evidence, found = search(fault)
+        assert (evidence.trigger, found.working) == ((), None)
+        assert evidence.findings[0].module == CULPRIT
+
+
+def test_switching_a_condition_off_can_be_the_trigger(search):
+    def unchunked(pairs, met):
+        return "arg.enable_chunked_prefill" in pairs and GROSS
+
+    evidence, _ = search(unchunked, "vllm serve m --no-enable-chunked-prefill")
+    assert evidence.trigger == ("enable_chunked_prefill",)
+
+
+def test_running_out_of_memory_is_not_the_same_failure(search):
+    def fault(pairs, met):
+        if "tp" not in pairs:
+            return Outcome("failed", "load", "OutOfMemoryError: CUDA out of memory")
+        return "kv_cache_dtype" in pairs and Outcome("failed", "load", "KeyError: 'k_scale'")
+
+    assert search(fault)[0].trigger == ("kv_cache_dtype",)
+
+
+def either_setting(pairs, met):
+    return (has(pairs, "tp") or has(pairs, "arg.block_size")) and GROSS
+
+
+@pytest.mark.parametrize(
+    ("fault", "budget", "sentence"),
+    [
+        (needs("tp"), None, "Trigger: `tp=2`. Without `tp` the output is right."),
+        (
+            needs(reductions.EAGER, under=["batching"]),
+            None,
+            "Trigger: `enforce_eager=false` and `batching` together. With `enforce_eager=true` the "
+            "output is right.",
+        ),
+        (
+            resumed_prefill(GROSS),
+            None,
+            "Trigger: `prefix_cache` or `chunked_prefill`; either is enough. With "
+            "`enable_prefix_caching=false` and `enable_chunked_prefill=false` the output is right.",
+        ),
+        (
+            either_setting,
+            None,
+            "Trigger: `tp=2` or `block_size=32`; either is enough. Without `tp` and without "
+            "`block_size` the output is right.",
+        ),
+        (
+            either_setting,
+            5,
+            "Trigger: `tp=2`. Without `tp` the smallest failing command is right; no run showed "
+            "that of the whole command.",
+        ),
+        (needs(under=["batching"]), 1, "Trigger: `batching`. Each prompt alone is right."),
+    ],
+)
+def test_the_wording_of_a_trigger_claims_only_what_ran(search, fault, budget, sentence):
+    assert trigger_sentence(search(fault, budget=budget)[0]) == sentence
 
 
 def test_a_spent_budget_or_ctrl_c_keeps_what_was_learned(search):
-    def interrupted(pairs):
+    def interrupted(pairs, met):
         if "dtype" not in pairs and "tp" in pairs:
             raise KeyboardInterrupt
-        return "tp" in pairs
+        return fault(pairs, met)
 
-    for is_wrong, budget, why in (
-        (needs("tp"), 3, "budget of 3"),
-        (interrupted, None, "interrupted"),
-    ):
-        trigger, found = search(is_wrong, ("batching",), budget)
+    fault = needs("tp", under=["batching"])
+    for is_wrong, budget, why in ((fault, 3, "budget of 3"), (interrupted, None, "interrupted")):
+        evidence, found = search(is_wrong, budget=budget)
         assert why in found.stopped and len(found.starts) == 3
-        assert trigger == ("batching",) and "--seed" not in found.failing
+        assert evidence.trigger == ("batching",) and "--seed" not in found.failing
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-7, 1.0])
+def test_the_same_logits_with_hooks_and_without_are_not_apart(size):
+    logits = size * torch.linspace(-1, 1, 256)
+    logits[7] = -math.inf
+    best = [(token, float(logits.log_softmax(-1)[token])) for token in (255, 200, 100, 7)]
+    assert unhooked_error(logits, best) < 1e-6
+    assert unhooked_error(logits, [(255, best[0][1] - 1), *best[1:]]) > 0.1
+
+
+def test_a_stage_of_a_pipeline_answers_only_for_the_weights_that_it_uses():
+    kinds = {"model.embed_tokens": "embedding", "model.norm": "norm", "lm_head": "head"}
+    held = [SimpleNamespace(names=(name,), kind=kind) for name, kind in kinds.items()]
+    assert in_use(held, {"model.norm"}) == held[1:]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ran", "kind", "kernel", "trigger", "first"),
+    [
+        (
+            "--kv-cache-dtype fp8",
+            "fp8",
+            "quantization",
+            "flash_attn",
+            (),
+            {"kv_cache_dtype": "auto"},
+        ),
+        ("", "fp8", "quantization", "flash_attn", (), {"kv_cache_dtype": "bfloat16"}),
+        ("", "auto", "arithmetic", "flash_attn", (), {"attention": "flashinfer"}),
+        ("", "auto", "arithmetic", "MarlinLinearKernel", (), {"kernel": "exllama"}),
+        ("-tp 2", "auto", "sharding", "MarlinLinearKernel", (), {"tp": "1"}),
+        ("", "auto", "arithmetic", None, (), {"arg.max_num_seqs": "1"}),
+        ("--block-size 32", "auto", "arithmetic", None, ("block_size",), {"arg.block_size": None}),
+    ],
+)
+def test_a_cure_first_tries_what_the_verdict_implicates(
+    sound, monkeypatch, flags, ran, kind, kernel, trigger, first
+):
+    """B is vLLM on a GPU, and A is another engine."""
+    monkeypatch.setattr(switches, "capabilities", lambda: Capabilities(("H100", "H100")))
+    module = replace(sound.seen.b.modules[CULPRIT], kernel=kernel, leaf=kernel != "flash_attn")
+    effective = {"engine": "vllm", "dtype": "bfloat16", "kv_cache_dtype": ran}
+    requests = [SimpleNamespace(conditions=("batching",))]
+    manifest = SimpleNamespace(effective=effective, sequences=requests)
+    b = SimpleNamespace(manifest=manifest, modules={CULPRIT: module}, is_logprobs=False)
+    case = replace(
+        sound,
+        seen=SimpleNamespace(traces={"a": sound.seen.a, "b": b}),
+        sides={**sound.sides, "b": Side(wb.Config.parse(f"vllm serve m {flags}"))},
+        evidence=replace(
+            sound.evidence, findings=[Finding("b", CULPRIT, kind, "")], trigger=trigger
+        ),
+    )
+    assert switches.Switches(case, "b").all()[0] == first
 
 
 def test_our_prompts_follow_the_users_and_fit_the_context(checkpoint):

@@ -45,9 +45,18 @@ def test_triage_names_the_trigger_and_the_module(fault, more, trigger, cure, tmp
         assert cure in text and "hunter2" not in text
 
 
+def test_a_plain_command_is_captured_in_an_eager_start(tmp_path):
+    (switch := tmp_path / "fault").write_text("slightly wrong projection")
+    result = wb.triage(with_fault(f"vllm serve {checkpoint('llama')}", switch))
+    assert (result.verdict.module, result.verdict.trigger) == (DOWN, ()), result
+    assert ["--enforce-eager" in start.command for start in result.triage.starts] == [False, True]
+
+
 def test_a_healthy_trained_model_agrees_in_one_start(cli, tmp_path):
-    side = wb.Config.parse(f"vllm serve {TRAINED['smollm2']} {FLAGS}").replace(layers=6)
-    status, out, err = cli("triage", side, "--json", report := tmp_path / "result.json")
+    side = wb.Config.parse(f"vllm serve {TRAINED['smollm2']} {FLAGS} --enforce-eager")
+    status, out, err = cli(
+        "triage", side.replace(layers=6), "--json", report := tmp_path / "result.json"
+    )
     facts = json.loads(report.read_text())
     assert (status, facts["verdict"]["trigger"]) == (0, []), out + err
     assert len(facts["triage"]["starts"]) == 1 and "1 engine start if all is well" in err

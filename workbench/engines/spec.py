@@ -19,8 +19,10 @@ class Serving:
     """Of an engine that can run a task's serving conditions, and give logprobs without hooks."""
 
     switched_off: Mapping[str, dict[str, str]]  # the pairs that rule out each condition
-    # Given whether there is a GPU: the keys that a triage may take away, the likeliest cause first.
-    reducible: Callable[[Config, bool], list[str]]
+    # The keys that a triage may take away, the likeliest cause first. Like `hookable`, this is
+    # decided from the settings alone, and so is the same with a GPU and without one.
+    reducible: Callable[[Config], list[str]]
+    hookable: Callable[[Config], Config]  # the nearest configuration that can be captured
     plain: Mapping[str, str]  # the value of each that is not simply left out
     command: Callable[[Config], str]  # that starts its server
     bound: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # keys that go with another

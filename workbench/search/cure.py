@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -21,6 +20,7 @@ from workbench.config.settings import Config
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
+from workbench.explain.placement import Question, answer
 from workbench.explain.rounding import costliest_first
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import Alignment
@@ -30,16 +30,18 @@ from workbench.metrics.harm import measure_harm
 from workbench.metrics.observation import observe
 from workbench.replay.pair import replay_pair
 from workbench.replay.quantisation import NO_ROUNDING
+from workbench.runner.pair import following
 from workbench.runner.session import Session
 from workbench.runner.sides import Side
+from workbench.search.changes import Change, changed
 from workbench.search.keep_dense import keep_dense_for
+from workbench.search.starts import fault_of
+from workbench.search.switches import NUMERICAL, Switches
 from workbench.search.trials import CureSearch, Trial
 from workbench.trace.reader import Trace
-from workbench.trace.schema import ROOT
+from workbench.trace.schema import LOGPROBS, ROOT
 
 _MOST_PRUNING_TRIALS = 12
-_NUMERICAL = ("overflow", "underflow", "precision")
-_SWITCHES = ("kernel", "attention", "kv_cache_dtype", "tp")
 
 
 class Cure:
@@ -78,27 +80,13 @@ class Cure:
             return "the other side has no sound logits to measure a cure against"
         return None
 
-    def switches(self) -> list[dict[str, str]]:
-        """Single changes to the configuration, the likeliest first."""
+    def switches(self) -> list[Change]:
+        """Changes to the configuration, the likeliest first."""
         if not self.side.is_config:
             return []
-        ours, theirs = (
-            self.case.seen.traces[s].manifest.effective for s in (self.name, self.other)
-        )
-        wanted = self.case.sides[self.other].config
-        if self.keep_dense:  # every kernel is right, so only a lossy cache can share the blame
-            exact = ours.get("kv_cache_dtype", "auto") in ("auto", theirs.get("kv_cache_dtype"))
-            return [] if exact else [{"kv_cache_dtype": "auto"}]
-        changes: list[dict[str, str]] = []
-        for key in _SWITCHES if ours.get("engine") == theirs.get("engine") else ():
-            value = wanted.kernel if key == "kernel" else theirs.get(key)
-            changes += [{key: value}] if value and ours.get(key) != theirs.get(key) else []
-        if self.kind in _NUMERICAL:
-            if ours.get("attention") == theirs.get("attention") == "eager":
-                changes.append({"attention": "sdpa"})
-            wider = {"float16": ["bfloat16", "float32"], "bfloat16": ["float16", "float32"]}
-            changes += [{"dtype": dtype} for dtype in wider.get(ours.get("dtype", ""), [])]
-        return changes
+        switches = Switches(self.case, self.name)
+        # In a faithful quantisation every kernel is right, so only a lossy cache is left to blame.
+        return switches.cache() if self.keep_dense else switches.all()
 
     def _can_repair_modules(self) -> bool:
         config = self.side.config
@@ -117,16 +105,19 @@ class Cure:
         untried: list[str] = []
         loads = 0
         for change in self.switches():
-            text = ",".join(f"{key}={value}" for key, value in change.items())
+            text = ",".join(
+                f"{key}={value}" if value else f"no {key}" for key, value in change.items()
+            )
             if any(trial.cured for trial in trials):
                 break
             if loads >= budget - (repair_loads if budget > 1 else 0):
                 untried.append(text)
                 continue
             loads += 1
-            changed = dataclasses.replace(self.side, config=self.side.config.replace(**change))
-            with changed.session(f"cure {text}") as session:
-                trial = self._try(session, changed, text)
+            side = dataclasses.replace(self.side, config=changed(self.side.config, change))
+            attempt = self._try_logprobs if self.trace.is_logprobs else self._try
+            with side.session(f"cure {text}") as session:
+                trial = attempt(session, side, text)
             trials.append(self._as_typed(trial, change))
         if self.keep_dense:
             trial, used = self.keep_dense.search(loads + repair_loads <= budget, most_dense)
@@ -138,10 +129,13 @@ class Cure:
             untried.append("repairing single modules")
         return CureSearch(self.case.seen.harm, tuple(trials), loads, tuple(untried))
 
-    def _as_typed(self, trial: Trial, settings: dict[str, str]) -> Trial:
-        config = self.side.config.replace(**settings)
+    def _as_typed(self, trial: Trial, change: Change) -> Trial:
+        config = changed(self.side.config, change)
         recipe = Scrubber().text(rewrite(config) or "") or self._command(self.name, config)
-        return dataclasses.replace(trial, recipe=recipe, settings=settings)
+        fields = {k: value for k, value in change.items() if value and hasattr(config, k)}
+        return dataclasses.replace(
+            trial, recipe=recipe, settings=fields if fields == change else {}
+        )
 
     def _suspects(self) -> list[str]:
         evidence = self.case.evidence
@@ -161,7 +155,7 @@ class Cure:
         reference = self.case.reference
         folder = reference and (reference.folders["a"] or reference.folders["b"])
         can_replace = reference is not None and (self.side.module is not None or folder)
-        widen = self.kind in _NUMERICAL and not is_fine(roundoff(self.trace))
+        widen = self.kind in NUMERICAL and not is_fine(roundoff(self.trace))
         trials: list[Trial] = []
         with self.side.session("cure", self._replacements) as session:
             for method in ["keep_fp32"] * widen + ["replace"] * bool(can_replace):
@@ -209,7 +203,22 @@ class Cure:
             )
         return f"import workbench as wb\nwb.keep_in_fp32(model, {names!r})"
 
-    def _try(self, session: Session, side: Side, change: str, **repairs: Any) -> Trial:
+    def _try_logprobs(self, session: Session, side: Side, change: str) -> Trial:
+        """For a fault that hooks drive away, under which any change would pass for a cure."""
+        run = self.trace.manifest
+        prompts = list({repr(s.prompt): s.prompt for s in run.sequences}.values())
+        sets = [list(names) for names in dict.fromkeys(s.conditions for s in run.sequences)]
+        task = Task(prompts, run.detail.new_tokens, level=LOGPROBS, conditions=sets)
+        after = session.run(task)
+        if after.failed:
+            return Trial(change, False, None, error=after.manifest.outcome.error, side=self.name)
+        question = Question({"b": side}, {"b": after}, True, following(after, task))
+        case = answer(question, None)
+        cured = bool(case.evidence.scored) and not fault_of(case)
+        texts = tuple(sequence.text for sequence in after.manifest.sequences)
+        return Trial(change, cured, case.seen.harm, texts, side=self.name)
+
+    def _try(self, session: Session, side: Side, change: str, **repairs: str | list[str]) -> Trial:
         seen = self.case.seen
         # Where the fault does little harm, harm cannot show that it is gone: judge the run anew.
         level = "logits" if seen.harmful else "full"

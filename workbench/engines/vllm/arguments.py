@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
@@ -25,6 +26,7 @@ SWITCHES = {PREFIX_CACHE: "enable_prefix_caching", CHUNKED_PREFILL: "enable_chun
 OLDEST = "0.11"
 _ATTENTION_ARGUMENT = "0.13"
 _CPU_KV_BYTES = 2**29
+_SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 
 
 def require_version(config: Config) -> None:
@@ -79,24 +81,24 @@ def linear_backend(kernel: str) -> str:
     return kernel.removeprefix("gptq_").removeprefix("awq_")
 
 
-def engine_arguments(
-    config: Config, standins: bool, longest: int, method: str | None
-) -> dict[str, Any]:
-    """The user's settings in vLLM's words. `longest` is the longest sequence to be run, and
-    `method` the checkpoint's `quant_method`.
-    """
+def standin_arguments(ranks: int) -> dict[str, Any]:
+    """Only what the stand-ins cannot run without. Every other default is the one that a GPU has."""
+    return {
+        "compilation_config": {"mode": 0, "custom_ops": ["none"]},
+        "max_model_len": -1,  # the model's own, if the cache has room for it
+        "kv_cache_memory_bytes": _CPU_KV_BYTES,
+        "distributed_executor_backend": "mp" if ranks > 1 else "uni",
+    }
+
+
+def engine_arguments(config: Config, standins: bool, method: str | None) -> dict[str, Any]:
+    """The user's settings in vLLM's words. `method` is the checkpoint's `quant_method`."""
     from vllm import EngineArgs
 
     known, ranks = {field.name for field in dataclasses.fields(EngineArgs)}, replica_size(config)
     arguments: dict[str, Any] = {"dtype": config.dtype, "tensor_parallel_size": config.tp}
     if standins:
-        arguments |= {
-            "enforce_eager": True,
-            "compilation_config": {"mode": 0, "custom_ops": ["none"]},
-            "max_model_len": longest + 1,
-            "kv_cache_memory_bytes": _CPU_KV_BYTES,
-            "distributed_executor_backend": "mp" if ranks > 1 else "uni",
-        }
+        arguments |= standin_arguments(ranks)
     if config.kv_cache_dtype:
         arguments["kv_cache_dtype"] = config.kv_cache_dtype
     if config.attention:
@@ -130,11 +132,26 @@ def conditions(config: Config) -> Conditions:
 
 
 def capture_overrides(arguments: dict[str, Any]) -> dict[str, Any]:
-    """What must change for hooks to fire, each once for each token."""
-    needed: dict[str, Any] = {"enforce_eager": True}
-    if (arguments.get("speculative_config") or {}).get("method") != "ngram":
-        needed["speculative_config"] = None
-    compilation = arguments.get("compilation_config")
-    if compilation and not (isinstance(compilation, dict) and compilation.get("mode") == 0):
-        needed["compilation_config"] = {"mode": 0}
+    """What must change for hooks to fire, each once for each token. None leaves an argument out."""
+    needed: dict[str, Any] = {}
+    speculation = arguments.get("speculative_config")
+    method = speculation.get("method") if isinstance(speculation, dict) else None
+    if (method or arguments.get("spec_method")) != "ngram":
+        needed |= dict.fromkeys(_SPECULATION)
+    if compilation := arguments.get("compilation_config"):
+        given = compilation if isinstance(compilation, dict) else {}
+        # `custom_ops` chooses kernels, and does so in eager mode too.
+        kernels = {name: given[name] for name in ("custom_ops",) if name in given}
+        needed["compilation_config"] = given if given.get("mode") == 0 else {"mode": 0, **kernels}
+    needed["enforce_eager"] = True
     return {name: value for name, value in needed.items() if arguments.get(name) != value}
+
+
+def needs_own_start(config: Config, overrides: Collection[str], standins: bool) -> bool:
+    """Whether the side's own settings need an engine apart from the one that captures.
+
+    The stand-ins have no CUDA graphs and compile nothing, so there vLLM's default mode and its
+    eager mode are one and the same engine.
+    """
+    is_default = standins and "enforce_eager" not in config.args
+    return bool({*overrides} - {"enforce_eager"} if is_default else overrides)

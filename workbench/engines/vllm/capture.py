@@ -60,7 +60,8 @@ class RankCapture:
             scale.with_suffix(f".{place.in_trace}") if place.stage < place.stages - 1 else None,
         )
         self._stack: list[_Call] = []
-        self._calls: Counter[str] = Counter()
+        self._calls: Counter[str] = Counter()  # in this pass
+        self.called: set[str] = set()  # in any pass
         self._steps: dict[int, Step] = {}  # of this pass, by the first row of each
         self._run = self._padded = 0
         self._is_on = self._reads_cache = False
@@ -209,6 +210,7 @@ class RankCapture:
             value = _biased(values) if is_bias else values[0]
             self._record(name, "out", value, inherit=match.kind == "norm")
         self._calls.update(match.names)
+        self.called.update(match.names)
 
     def _block_output(self, call: _Call, values: list[torch.Tensor]) -> None:
         self._decide(self._was_separate)

@@ -186,14 +186,13 @@ class VllmEngine:
         """Where capture has to change a setting, the answers under the user's own come first."""
         progress("loading", 0, 1)
         launch, free = self._launch, None
-        longest = max(len(ids) for s in sequences for ids in (s.own_ids, s.prompt_ids))
-        arguments = launch.arguments(longest + task.new_tokens)
+        arguments = launch.arguments()
         overrides = {} if task.level == LOGPROBS else words.capture_overrides(arguments)
         if launch.llm is None:
             launch.require_memory(self._depth)
         elif overrides != launch.overridden:
             raise RuntimeError(f"Hooks do not fire here without {listing(overrides)}.")
-        if overrides:
+        if words.needs_own_start(self.config, overrides, self._standins):
             asked = self._asked(sequences)
             free = launch.apart(arguments, asked, task.new_tokens, self._conditions(task))
         if launch.llm is None:
@@ -244,8 +243,7 @@ class VllmEngine:
         ran = self._describe("describe", task, spool)
         ran["labels"] += labels
         step = "Run `workbench audit` on this side."
-        if overrides := words.capture_overrides(self._launch.arguments(1)):
-            ran["effective"]["hooks"] = "cannot run"
+        if overrides := words.capture_overrides(self._launch.arguments()):
             step = f"Hooks need another {listing(overrides)}, under which the fault may not show."
         spool.note(sequences=sequences, detail=self._detail(task, sequences, next_step=step), **ran)
         if self._launch.replica == 0:
@@ -280,8 +278,13 @@ class VllmEngine:
         spool.note(sequences=sequences, detail=detail, **ran)
         passes = Passes(launch, self._asked, lambda: self._processor, task, conditions)
         sequences = passes.record(sequences, free, progress)
+        pieces = [] if task.level == "logits" else launch.call("weights")
         launch.call("detach")
-        spool.note(sequences=sequences, detail=self._detail(task, sequences, overrides=changed))
+        spool.note(
+            sequences=sequences,
+            detail=self._detail(task, sequences, overrides=changed),
+            weights=joined(Piece(**piece) for rank in pieces for piece in rank),
+        )
 
     def _describe(self, call: str, task: Task, spool: Spool) -> dict[str, Any]:
         """Put together what each rank holds. The call `attach` also hooks them."""
@@ -294,7 +297,4 @@ class VllmEngine:
         )
         modules = {facts["name"]: Module(**facts) for rank in each for facts in rank["modules"]}
         ordered = [modules[name] for name in {**twins, **modules} if name in modules]
-        return each[0] | {
-            "modules": Sink(spool, task.level, task.filters).marked(ordered),
-            "weights": joined(Piece(**piece) for rank in each for piece in rank.get("weights", ())),
-        }
+        return each[0] | {"modules": Sink(spool, task.level, task.filters).marked(ordered)}

@@ -47,12 +47,12 @@ class Launch:
         if as_stored and on_gpus is not None and replicas.replicas(config) == 1:
             require_memory(config, self._checkpoint.folder, depth, on_gpus)
 
-    def arguments(self, longest: int) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         config = self._config
         method = (getattr(self._model, "quantization_config", None) or {}).get("quant_method")
         if self._standins:
             standins.prepare()
-        arguments = words.engine_arguments(config, self._standins, longest, method)
+        arguments = words.engine_arguments(config, self._standins, method)
         arguments = lora.arguments(self._adapter) | arguments
         own_worker = arguments.pop("worker_cls", "auto")
         if own_worker != "auto":
@@ -74,6 +74,7 @@ class Launch:
 
         os.environ.update(self._joining(0))
         self.llm, self.overridden = LLM(**arguments | overrides), overrides
+        self.call("drafts")  # those of a GPU's warm-up steps are not of any request
 
     def apart(
         self,

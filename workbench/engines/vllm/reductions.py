@@ -11,6 +11,7 @@ from workbench.config.paste import rewrite
 from workbench.config.paste.vocabulary import platform_of
 from workbench.config.settings import Config
 from workbench.engines.vllm import lora
+from workbench.engines.vllm.arguments import capture_overrides
 
 EAGER = "arg.enforce_eager"
 SWITCHED_OFF = {
@@ -18,7 +19,11 @@ SWITCHED_OFF = {
     PREFIX_CACHE: {"arg.enable_prefix_caching": "false"},
     CHUNKED_PREFILL: {"arg.enable_chunked_prefill": "false"},
 }
-BOUND = {"lora": tuple(f"{kind}.{name}" for kind in ("arg", "gap") for name in lora.ARGUMENTS)}
+BOUND = {
+    "lora": tuple(f"{kind}.{name}" for kind in ("arg", "gap") for name in lora.ARGUMENTS),
+    "arg.spec_method": ("arg.spec_model", "arg.spec_tokens"),
+    "arg.spec_model": ("arg.spec_tokens",),
+}
 # These say which model and whose code runs, or make it fit. They stay in every start.
 _KEPT = re.compile(
     r"\w*revision|\w*tokenizer\w*|\w+_cls|trust_remote_code|(load|config)_format|download_dir"
@@ -29,20 +34,28 @@ _KEPT = re.compile(
 _LIKELY = re.compile(r"parallel|quantization|speculative|backend|dtype|compilation|optimization")
 
 
-def reducible(config: Config, on_gpu: bool) -> list[str]:
-    """The likeliest causes come first, which saves starts. Graphs are on unless switched off."""
+def hookable(config: Config) -> Config:
+    """The side with `capture_overrides` written into its own settings."""
+    needed = capture_overrides(config.engine_arguments())
+    kept = {name: value for name, value in config.args.items() if name not in needed}
+    return config.replace(args=kept | {n: v for n, v in needed.items() if v is not None})
+
+
+def reducible(config: Config) -> list[str]:
+    """The likeliest causes come first, which saves starts. What hooks cannot run under comes last,
+    so that most starts of a bisection can be captured, and wait for no compiler.
+    """
+    pairs, given = config.pairs(), config.engine_arguments()
     own = [
-        key
-        for key in ("lora", "tp", "kernel", "kv_cache_dtype", "attention", "dtype")
-        if key in config.pairs()
+        k for k in ("lora", "tp", "kernel", "kv_cache_dtype", "attention", "dtype") if k in pairs
     ]
-    given = config.engine_arguments()
     arguments = [f"arg.{name}" for name in given if not _KEPT.fullmatch(name)]
-    arguments = [key for key in arguments if not (config.lora and key in BOUND["lora"])]
     arguments.sort(key=lambda key: not _LIKELY.search(key))
     variables = [f"env.{name}" for name in config.env if platform_of(name)]
-    has_graphs = given.get("enforce_eager", not on_gpu) is not True
-    return [*own, *[EAGER] * has_graphs, *variables, *arguments]
+    unhookable = [f"arg.{name}" for name in capture_overrides(given)]
+    keys = [key for key in (*own, *variables, *arguments) if key not in unhookable] + unhookable
+    bound = {key for first in keys for key in BOUND.get(first, ())}
+    return [key for key in keys if key not in bound]
 
 
 def command(config: Config) -> str:

@@ -7,7 +7,7 @@ kernel has repacked is left out, and is judged only by what it computes.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +86,14 @@ def _held(match: Match, twins: dict[str, Twin], rank: int, ranks: int) -> Iterat
             is_done = internals.is_linear(module) and own in ("weight", "bias")
             if not is_done and list(tensor.shape) == twins[name].shapes.get(own):
                 yield name, own, tensor, (0,) * tensor.ndim
+
+
+def in_use(matches: list[Match], called: Container[str]) -> list[Match]:
+    """A stage of a pipeline may hold a module that only another stage calls. The last one has an
+    embedding whose weight is its tied head's, and damage to that copy is the head's alone.
+    """
+    unhooked = ("head", "experts", "other")  # their calls are not seen
+    return [match for match in matches if match.kind in unhooked or match.names[0] in called]
 
 
 def sketch_pieces(

@@ -78,6 +78,7 @@ SPEC = Spec(
     serving=Serving(
         reductions.SWITCHED_OFF,
         reductions.reducible,
+        reductions.hookable,
         {reductions.EAGER: "true"},
         reductions.command,
         reductions.BOUND,

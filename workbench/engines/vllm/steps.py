@@ -51,15 +51,23 @@ class _Part:
     drafts: int
 
 
-def _error(logits: torch.Tensor, best: Best) -> float:
-    """Relative. Logprobs are logits less a constant, so that much is left out."""
+def unhooked_error(logits: torch.Tensor, best: Best) -> float:
+    """How far a token's captured logits are from the best logprobs of the run without hooks,
+    relative to the size of the logits. Logprobs are logits less a constant, which is left out.
+    """
     ours = logits[[token for token, _ in best]].double()
     theirs = torch.tensor([logprob for _, logprob in best], dtype=torch.float64)
     if bool(logits.log_softmax(-1).isnan().any() and not theirs.isfinite().all()):
         return 0.0  # both have collapsed
-    gaps = ours - theirs
+    unmasked = ~(ours.isneginf() & theirs.isneginf())
+    ours, theirs = ours[unmasked], theirs[unmasked]
+    # A logprob is a float32 near -log(vocabulary), so it cannot show logits that are all but equal.
+    resolution = torch.finfo(torch.float32).eps * theirs.abs().max()
+    spread = (ours - theirs).std(correction=0) - resolution
+    if spread <= 0:
+        return 0.0
     size = max(x.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt() for x in (ours, logits))
-    return float((gaps.std(correction=0) / size).nan_to_num(UNRELATED, UNRELATED))
+    return float((spread / size).nan_to_num(UNRELATED, UNRELATED))
 
 
 class Steps:
@@ -219,4 +227,4 @@ def _score(part: _Part, logits: torch.Tensor) -> None:
         if 0 <= next_token < len(request.forced):
             request.gaps.append(float((own.max() - own[request.forced[next_token]]).nan_to_num()))
         if 0 <= next_token < len(request.unhooked):
-            request.errors.append(_error(own, request.unhooked[next_token]))
+            request.errors.append(unhooked_error(own, request.unhooked[next_token]))

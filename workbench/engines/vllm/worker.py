@@ -22,7 +22,7 @@ from workbench.engines.vllm import internals, lora, quantisation, standins
 from workbench.engines.vllm.capture import RankCapture
 from workbench.engines.vllm.failures import save_failure
 from workbench.engines.vllm.mapping import describe_matches, match_modules
-from workbench.engines.vllm.sketches import sketch_pieces
+from workbench.engines.vllm.sketches import Piece, in_use, sketch_pieces
 from workbench.engines.vllm.steps import Request, Steps
 from workbench.engines.vllm.twins import Twin, own_twins
 from workbench.recorder.sink import Sink
@@ -102,14 +102,19 @@ class Worker(_Base):  # type: ignore[misc]
         capture = RankCapture(model, self._matches, self._twins, sink)
         self._steps = Steps(model, capture, self.vllm_config.speculative_config is not None)
         self._unfused = quantisation.unfuse_input_rounding(model)
-        with torch.no_grad():
-            pieces = sketch_pieces(self._matches, self._twins, place.rank, place.ranks)
-            weights = [] if level == "logits" else list(pieces)
         return facts | {
             "overrides": {"input rounding": "not fused with activations"} if self._unfused else {},
-            "weights": weights,
             "mixes_rows": quantisation.mixes_rows(model),
         }
+
+    def _weights(self) -> list[Piece]:
+        """Ask after the passes, which show what this stage of a pipeline uses."""
+        assert self._steps is not None
+        place, matches = internals.place(), self._matches
+        if place.stages > 1:
+            matches = in_use(matches, self._steps.capture.called)
+        with torch.no_grad():
+            return list(sketch_pieces(matches, self._twins, place.rank, place.ranks))
 
     def _drafts(self) -> int:
         """How many tokens were drafted since this was last asked."""

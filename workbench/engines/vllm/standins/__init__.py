@@ -11,7 +11,7 @@ import torch
 
 from workbench.engines.vllm.standins import attention, fp8, int8, packed, recurrent, speculation
 
-LABEL = "stand-ins: vLLM ran on a CPU, with torch code for its compiled kernels"
+LABEL = "stand-ins: vLLM ran on a CPU, with torch code for its compiled kernels and no CUDA graphs"
 _NEVER_CALLED = ("gelu_new", "gelu_fast", "gelu_quick", "gelu_and_mul", "gelu_tanh_and_mul")
 
 
