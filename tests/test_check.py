@@ -87,6 +87,7 @@ def test_every_sound_layout_passes(bits, options, tmp_path):
 def test_published_checkpoints_pass(name):
     report = check(name)
     assert report.ok and report.tensors > 100, report
+    assert not [f for f in report.findings if f.module and f.severity == "warning"], report
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,47 @@ def test_a_damaged_weight_is_named(dense, change, words):
     report = check(edit_tensors(dense, lambda t: change(t, f"{DOWN}.weight")))
     assert found(report, "error", words) == [DOWN]
     assert not report.ok
+
+
+@pytest.mark.parametrize(
+    ("module", "place", "value", "severity", "words"),
+    [
+        (DOWN, (5, slice(7, 10)), 1e20, "error", "3 outliers, such as 1e+20 at [5, 7]"),
+        (DOWN, (63, 127), -900, "warning", "an outlier, -900 at [63, 127]"),
+        (DOWN, (), 1e12, "error", "at least 64 outliers"),
+        (DOWN, (3, 2), torch.inf, "error", "first inf at [3, 2]"),
+        ("model.norm", 9, 1e9, "error", "1e+09 at [9]"),
+        (DOWN, (5, 7), 30, None, ""),  # as large, beside the rest, as GPT-2's largest
+        ("model.norm", 9, 500, None, ""),
+    ],
+)
+def test_outliers_are_named_with_their_index(dense, module, place, value, severity, words):
+    report = check(edit_tensors(dense, lambda t: t[f"{module}.weight"][place].fill_(value)))
+    named = [(f.severity, f.module, words in f.message) for f in report.findings]
+    assert named == [(severity, module, True)] * bool(severity)
+
+
+@pytest.mark.parametrize(
+    ("head", "warned"),
+    [(torch.clone, []), (torch.Tensor.bfloat16, []), (torch.randn_like, ["lm_head"])],
+)
+def test_a_tied_head_must_be_a_copy_of_the_embedding(head, warned, tmp_path):
+    save(tiny_model("llama", tie_word_embeddings=True), tmp_path)
+    embedding = "model.embed_tokens.weight"
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": head(t[embedding])}))
+    assert [f.module for f in check(tmp_path).findings] == warned
+    edit_json(tmp_path / "config.json", tie_word_embeddings=False)
+    assert check(tmp_path).findings == ()
+
+
+@pytest.mark.parametrize("family", ["marian", "bart", "pegasus"])
+def test_tensors_that_a_model_makes_itself_may_be_absent_or_zero(family, tmp_path):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_start_token_id": 0}
+    sizes |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "decoder_vocab_size": 256}
+    model = tiny_model(family, **sizes)
+    model.save_pretrained(tmp_path)
+    assert check(tmp_path).findings == ()
+    assert check(edit_tensors(tmp_path, lambda t: t.pop("final_logits_bias"))).findings == ()
 
 
 def test_experts_are_checked_one_by_one(tmp_path):
@@ -227,7 +269,8 @@ def test_a_dense_model_against_a_configuration(tmp_path):
     assert found(check(tmp_path, "dtype=fp16"), "warning", "bfloat16 model forced to float16")
     edit_tensors(tmp_path, lambda t: t[f"{DOWN}.weight"][0].fill_(1e5))
     assert found(check(tmp_path, "dtype=fp16"), "error", "inf in float16") == [DOWN]
-    assert check(tmp_path, "dtype=bf16").findings == ()
+    report = check(tmp_path, "dtype=bf16")
+    assert found(report, "warning", "outliers") == [DOWN] and len(report.findings) == 1
 
 
 def test_the_json_lists_the_findings(dense, tmp_path):

@@ -39,6 +39,9 @@ class Inventory:
     declared: Declared
     expected: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the dense tensors
     optional: set[str] = field(default_factory=set)  # those that a loader can do without
+    buffers: set[str] = field(default_factory=set)  # those that are not trained
+    computed: set[str] = field(default_factory=set)  # those that the model makes, if none is stored
+    ties: dict[str, str] = field(default_factory=dict)  # from a tied weight to its source
     keys: dict[str, str] = field(default_factory=dict)  # from the model's name to the file's
     linears: list[Linear] = field(default_factory=list)
     dense: dict[str, Stored] = field(default_factory=dict)  # the linears and experts stored so
@@ -131,9 +134,13 @@ def _expect(inventory: Inventory, skeleton: nn.Module, found: dict[str, Stored])
         if stored and (stored.experts or name in linears or name in pieces):
             inventory.dense[module] = stored
     spared = getattr(skeleton, "_keys_to_ignore_on_load_missing", None) or ()
-    inventory.optional = {name for name, _ in skeleton.named_buffers()} | {
-        name for name in inventory.expected if any(re.search(rule, name) for rule in spared)
-    }
+    unneeded = {name for name in inventory.expected if any(re.search(r, name) for r in spared)}
+    inventory.ties, inventory.buffers = ties, {name for name, _ in skeleton.named_buffers()}
+    inventory.optional = inventory.buffers | unneeded
+    # A table of positions may be declared as a parameter, and be frozen or never saved.
+    fixed = inventory.buffers | {n for n, p in skeleton.named_parameters() if not p.requires_grad}
+    unsaved = getattr(skeleton, "_keys_to_ignore_on_save", None) or ()
+    inventory.computed = (unneeded & fixed) | set(unsaved)
 
 
 def _prefix(inventory: Inventory, name: str) -> str | None:

@@ -1,24 +1,18 @@
-"""Files and tensors that are missing, misshapen, unused or not finite."""
+"""Files and tensors that are missing, misshapen, unused or damaged."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
-import torch
-
 from workbench.base.files import read_json
-from workbench.base.text import count, listing, number
+from workbench.base.text import count, listing
 from workbench.check.inventory import PARTS, Inventory
 from workbench.check.linears import is_expert
 from workbench.check.report import CheckFinding, Severity, Unchecked
-from workbench.checkpoint.files import TensorFiles
-from workbench.checkpoint.lazy import tiles
+from workbench.check.values import ANY_FLOAT, check_ties, check_values, module_of
 from workbench.checkpoint.locate import weight_files
-from workbench.formats.interface import ALL, FLOATS
+from workbench.formats.interface import FLOATS
 from workbench.formats.kv_cache import SCALE
-
-_FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
 
 
 def check_tensors(inventory: Inventory, dtype: str) -> Iterator[CheckFinding]:
@@ -27,22 +21,37 @@ def check_tensors(inventory: Inventory, dtype: str) -> Iterator[CheckFinding]:
         return
     yield from _shapes(inventory)
     yield from _head(inventory)
+    yield from check_ties(inventory)
     used = _used(inventory)
     yield from _unused(inventory, [key for key in inventory.files.entries if key not in used])
     parts = {key: part for x in inventory.linears for key, part in (x.parts or {}).items()}
     for key, name in used.items():
         if key not in parts and not SCALE.search(key):
             is_weight = not inventory.declared.foreign or "scale" not in key
-            yield from _values(inventory.files, key, _module(name), dtype if is_weight else "")
+            yield from check_values(
+                inventory.files,
+                key,
+                module_of(name),
+                dtype if is_weight else "",
+                name in inventory.buffers,
+                _is_trained(inventory, key, name),
+            )
         elif key in parts and not parts[key].is_scale:
             # Codes in 16 or 32 bits of "floats" are only stored as such.
             is_codes = key.endswith(".weight")
             if not (is_codes and inventory.files.entries[key].dtype in FLOATS):
-                yield from _values(inventory.files, key, _module(name), "", not is_codes)
+                yield from check_values(inventory.files, key, module_of(name), "", not is_codes)
 
 
-def _module(name: str) -> str:
-    return name.rpartition(".")[0] or name
+def _is_trained(inventory: Inventory, key: str, name: str) -> bool:
+    """Whether a stored tensor holds a parameter's own values."""
+    entry = inventory.files.entries[key]
+    if inventory.expected and not inventory.declared.foreign:
+        is_parameter = name in inventory.expected and name not in inventory.buffers
+    else:  # a format that is not read may keep its codes in floats of another shape
+        has_shape = not inventory.declared.foreign or inventory.expected.get(name) == entry.shape
+        is_parameter = has_shape and key.endswith(".weight")
+    return is_parameter and entry.dtype in FLOATS
 
 
 def _files(inventory: Inventory) -> Iterator[CheckFinding]:
@@ -62,7 +71,7 @@ def _files(inventory: Inventory) -> Iterator[CheckFinding]:
                 entry is None or entry.file != inventory.folder / file
             ):
                 message = f"{index.name} puts {key} in {file}, which does not hold it."
-                yield CheckFinding("warning", _module(key), message)
+                yield CheckFinding("warning", module_of(key), message)
 
 
 def _shapes(inventory: Inventory) -> Iterator[CheckFinding]:
@@ -72,21 +81,23 @@ def _shapes(inventory: Inventory) -> Iterator[CheckFinding]:
         if inventory.declared.foreign and len(shape) > 1 and _may_be_packed(name, modules):
             continue
         key = inventory.keys.get(name)
+        if key is None and name in inventory.computed:
+            continue
         if key is None:
             severity: Severity = "warning" if name in inventory.optional else "error"
-            yield CheckFinding(severity, _module(name), f"{name} is missing.")
+            yield CheckFinding(severity, module_of(name), f"{name} is missing.")
             continue
         entry = inventory.files.entries[key]
         if entry.shape != shape:
             message = f"{key} has shape {list(entry.shape)}, and config.json implies {list(shape)}."
-            yield CheckFinding("error", _module(name), message)
-        elif entry.dtype not in _FLOATS and name not in inventory.optional:
+            yield CheckFinding("error", module_of(name), message)
+        elif entry.dtype not in ANY_FLOAT and name not in inventory.optional:
             message = f"{key} is stored as {entry.dtype}, not as floats."
-            yield CheckFinding("error", _module(name), message)
+            yield CheckFinding("error", module_of(name), message)
 
 
 def _may_be_packed(name: str, modules: set[str]) -> bool:
-    return _module(name) in modules or is_expert(name)
+    return module_of(name) in modules or is_expert(name)
 
 
 def _head(inventory: Inventory) -> Iterator[CheckFinding]:
@@ -100,7 +111,7 @@ def _head(inventory: Inventory) -> Iterator[CheckFinding]:
                     f"{name} is missing, and text_config has tie_word_embeddings=false. "
                     "Engines take the embedding for it, which is wrong unless they were tied."
                 )
-                yield CheckFinding("warning", _module(name), message)
+                yield CheckFinding("warning", module_of(name), message)
 
 
 def _used(inventory: Inventory) -> dict[str, str]:
@@ -133,28 +144,3 @@ def _unused(inventory: Inventory, keys: list[str]) -> Iterator[CheckFinding]:
         if bias in unused and bool(inventory.files.read(bias).any()):
             message = f"{bias} is not zero, and config.json declares no bias, so it is dropped."
             yield CheckFinding("warning", linear.name, message)
-
-
-def _values(
-    files: TensorFiles, key: str, module: str, dtype: str, may_be_zero: bool = False
-) -> Iterator[CheckFinding]:
-    entry = files.entries[key]
-    if entry.dtype not in _FLOATS or not math.prod(entry.shape):
-        return
-    nonfinite, peak = 0, 0.0
-    for rows in tiles(entry.shape):
-        tile = files.read(key, None if rows == ALL else rows)
-        tile = tile.float() if tile.element_size() == 1 else tile
-        largest = float(tile.abs().max())
-        if not math.isfinite(largest):
-            nonfinite += int((~tile.isfinite()).sum())
-            largest = float(tile.nan_to_num(0.0, 0.0, 0.0).abs().max())
-        peak = max(peak, largest)
-    if nonfinite:
-        message = f"{key} holds {count(nonfinite, 'non-finite value')} (NaN or inf)."
-        yield CheckFinding("error", module, message)
-    elif peak == 0 and len(entry.shape) > 1 and not may_be_zero:
-        yield CheckFinding("warning", module, f"{key} is all zeros.")
-    if dtype == "float16" and peak > torch.finfo(torch.float16).max:
-        message = f"{key} reaches {number(peak)}, which is inf in float16. Use bfloat16."
-        yield CheckFinding("error", module, message)

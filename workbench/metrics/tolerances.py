@@ -110,6 +110,14 @@ UNLIKE_TRAINING = 4.0  # times the change of the median trained matrix
 RESCALED = 0.1  # relative: a gain, or an offset of channels, that is too large for training
 REPLACED = 0.7  # relative: a weight or a channel that changed by this much has lost its values
 
+# Outliers in one checkpoint, with no other to hold it against. In pythia-160m, GPT-2, SmolLM2-135M,
+# T5, Flan-T5 and BERT, no value is over 167 times its tensor's usual magnitude, and none over 792.
+USUAL_SHARE = 0.9  # the quantile of a tensor's non-zero magnitudes that counts as usual
+USUAL_MATRIX = 0.01  # the least that it is taken to be, as USUAL_VECTOR is for a vector
+LARGEST_USUAL = 32.0  # and the most, so that a tensor that blew up as a whole is found too
+OUTLIER = 2000.0  # times the usual magnitude: a warning
+BLOWN_UP = 1e6  # and an error
+
 # A merge rounds the base, the update and their sum, each by 0.4u of the weight at most.
 MERGE_ROUNDING = 1.5  # in u
 MERGE_EXCESS = 0.25  # of the update, along its own direction: less is put down to rounding
