@@ -11,8 +11,8 @@ import torch
 from workbench.api import capture
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike
+from workbench.explain.forecast import forecast
 from workbench.metrics.dtypes import limits
-from workbench.metrics.ranges import Ranges
 from workbench.replay.reference import NoReferenceError, Reference
 from workbench.runner.pair import whole_number
 from workbench.runner.sides import SideLike, read_sides
@@ -22,18 +22,33 @@ from workbench.search.what_if import layers_at_risk
 def fp16_overflows(side: SideLike, **options: Any) -> pd.DataFrame:
     """From a bfloat16 or float32 run alone, the modules whose values would not fit in float16.
 
-    `side` is a trace, or anything that `capture` takes, with its options.
+    `side` is a trace, or anything that `capture` takes, with its options. `operation` is what
+    overflows: the module's output, or an operation inside it. `attention` is "eager" where a fused
+    attention kernel avoids the overflow, and "any" otherwise, whichever back end the side ran.
+
+    Whatever could not be looked at has a row with no module, and the reason in `not_seen`. So an
+    empty table means that nothing overflows on these prompts.
     """
-    trace = capture(side, **options)
+    trace = capture(side, **{"level": "full", **options})
     if trace.failed:
         raise UsageError(
             f"The run failed ({trace.manifest.outcome.error}). Use one that completes."
         )
+    (source,) = read_sides([side], options.get("model"), options.get("tokenizer"))
+    found = forecast(source, trace)
     rows = [
-        (name, trace.modules[name].layer, size, size / limits("float16").max)
-        for name, size in Ranges(trace).past_fp16.items()
+        {
+            **dataclasses.asdict(overflow),
+            "layer": trace.modules[overflow.module].layer
+            if overflow.module in trace.modules
+            else None,
+            "times_limit": overflow.max_abs / limits("float16").max,
+        }
+        for overflow in found.overflows
     ]
-    return pd.DataFrame(rows, columns=["module", "layer", "max_abs", "times_limit"])
+    columns = ["module", "layer", "max_abs", "times_limit", "operation", "attention", "source"]
+    rows += [{"not_seen": sentence} for sentence in found.unseen]
+    return pd.DataFrame(rows, columns=columns + ["not_seen"] * bool(found.unseen))
 
 
 def what_if(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from workbench.base.errors import UsageError
 from workbench.base.text import listing, number
+from workbench.checkpoint.lazy import LazyModel
 from workbench.engines.task import Task
 from workbench.explain.patterns import Explanation
 from workbench.metrics.dtypes import limits, unit_roundoff
@@ -41,15 +42,18 @@ def sound_operations(replay: Replay, module: str) -> list[Operation]:
 def overflow_survey(replay: Replay, clean: Trace, large: Collection[str]) -> list[Operation]:
     """Reverse replay: a sound model in this side's dtype, fed the clean side's values.
 
-    In the broken run the first NaN hides every later overflow. Here none hides another. Of the
-    linears, only those in `large` can overflow, so only they are computed.
+    In the broken run the first NaN hides every later overflow. Here none hides another.
     """
-    judged = [name for name, module in clean.modules.items() if not module.leaf or name in large]
     lazy = replay.model(replay.dtype, replay.attention)
-    run = PinnedRun(
-        clean, lazy, lambda pairs: None, judged, watch=[ROOT], title=replay.side.upper()
-    )
-    return worst_overflows(run.run().operations)
+    return worst_overflows(surveyed_run(clean, lazy, large, replay.side.upper()).operations)
+
+
+def surveyed_run(trace: Trace, lazy: LazyModel, large: Collection[str], title: str) -> PinnedRun:
+    """A model's operations on a trace's values. Of the linears, only those in `large` can overflow,
+    so only they are computed.
+    """
+    judged = [name for name, module in trace.modules.items() if not module.leaf or name in large]
+    return PinnedRun(trace, lazy, lambda pairs: None, judged, watch=[ROOT], title=title).run()
 
 
 def worst_overflows(operations: Iterable[Operation]) -> list[Operation]:
