@@ -213,3 +213,55 @@ def test_the_gate_bounds_kl_and_leaves_a_report(tmp_path):
             wb.assert_agree(baseline, half, max_kl=wrong)
     with pytest.raises(wb.UsageError, match="has no KL"):
         wb.assert_agree(torch.sin, torch.sin, inputs=torch.ones(3, 20), max_kl=1)
+
+
+@pytest.mark.parametrize(
+    ("batch", "shaped", "prompt"),
+    [
+        (1, lambda y: y, 0),
+        (1, lambda y: y[0], 0),
+        (1, lambda y: y[:, :-1], 0),
+        (3, lambda y: y, 2),
+    ],
+)
+def test_an_output_with_a_value_for_each_token_gives_the_position(batch, shaped, prompt):
+    torch.manual_seed(0)
+    inputs = (torch.randn(batch, 24, 64), torch.randint(64, (batch, 24)))
+
+    def right(logits, labels):
+        return shaped(logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0])
+
+    def wrong(logits, labels):
+        labels[-1, 12:] = (labels[-1, 12:] + 1) % 64
+        return right(logits, labels)
+
+    verdict = wb.compare(right, wrong, inputs=inputs).verdict
+    assert (verdict.side, verdict.prompt, verdict.position) == ("b", prompt, 12)
+
+
+def test_sums_for_each_token_that_cancel_agree_in_16_bits():
+    torch.manual_seed(0)
+    inputs = (torch.randn(1, 200, 64).bfloat16(), torch.randn(64).bfloat16())
+    result = wb.compare(lambda x, w: x @ w, lambda x, w: (x * w).sum(-1), inputs=inputs)
+    assert result.verdict.status == "agree", result
+
+
+def test_logprobs_next_to_zero_agree_in_16_bits():
+    torch.manual_seed(0)
+    logits = (12 * torch.randn(1, 200, 64)).bfloat16()
+
+    def fused(logits, labels):
+        return logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+
+    def in_float32(logits, labels):
+        return fused(logits.float(), labels).to(logits.dtype)
+
+    result = wb.compare(fused, in_float32, inputs=(logits, logits.argmax(-1)))
+    assert result.verdict.status == "agree", result
+
+
+def test_the_features_of_one_token_are_no_positions():
+    inputs = (torch.randn(1, 64), torch.randn(24, 64))
+    wrong = torch.arange(24) >= 12
+    result = wb.compare(F.linear, lambda x, w: F.linear(x, w) + wrong, inputs=inputs)
+    assert (result.verdict.side, result.verdict.position) == ("b", 0)

@@ -39,7 +39,8 @@ def widen(rows: torch.Tensor) -> torch.Tensor:
 def relative_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     """Per row. A row with inf or NaN gives inf, never NaN, which would pass any threshold.
 
-    A -inf that both sides hold in the same place is a mask, and is left out.
+    A -inf that both sides hold in the same place is a mask, and is left out. A row of one value,
+    such as a logprob, can be next to zero, so it counts as no smaller than the RMS of all rows.
     """
     value, reference = widen(value), widen(reference)
     gap, size = norms(value - reference), norms(reference)
@@ -47,6 +48,8 @@ def relative_error(value: torch.Tensor, reference: torch.Tensor) -> torch.Tensor
         masked = value.isneginf() & reference.isneginf()
         value, reference = value.masked_fill(masked, 0), reference.masked_fill(masked, 0)
         gap, size = norms(value.double() - reference.double()), norms(reference)
+    if reference.shape[-1] == 1:
+        size = size.maximum(size.nan_to_num(0.0, 0.0).square().mean().sqrt())
     error = gap / torch.where(size > 0, size, gap)  # against a row of zeros, anything is 100% off
     return torch.where(gap == 0, 0.0, error).nan_to_num(math.inf, math.inf)
 

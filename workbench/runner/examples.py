@@ -187,10 +187,41 @@ def on_example(a: object, b: object, inputs: Inputs) -> tuple[Example, Example, 
         device = input_device(module) if has_tensors else tensors_of(call)[0][1].device
         like = torch.ones(1, dtype=own if is_cast else lead, device=device)
         examples.append(Example(module, call, like))
-    shape = _output_shape(*examples)
-    batch, tokens = (1, shape[0] if len(shape) == 2 else 1)
-    if len(shape) > 2 and shape[0] <= MOST_PROMPTS:
-        batch, tokens = shape[0], shape[2 if len(shape) == 4 else 1]
-    elif len(shape) > 2:
-        tokens = shape[0]
+    batch, tokens = _grid(_output_shape(*examples), call)
     return examples[0], examples[1], [[0] * tokens] * batch
+
+
+def _grid(shape: torch.Size, call: Call) -> tuple[int, int]:
+    """The batch size and the number of tokens that an output of this shape stands for."""
+    inputs = [tensor for _, tensor in tensors_of(call)]
+    if len(shape) in (1, 2) and _has_a_value_for_each_token(shape, inputs):
+        return (1, shape[0]) if len(shape) == 1 else (shape[0], shape[1])
+    if len(shape) > 2 and shape[0] <= MOST_PROMPTS:
+        return shape[0], shape[2 if len(shape) == 4 else 1]
+    return 1, shape[0] if len(shape) > 1 else 1
+
+
+def _has_a_value_for_each_token(shape: torch.Size, inputs: list[torch.Tensor]) -> bool:
+    """Whether the last axis holds tokens, as that of logprobs or of losses does, and not features.
+
+    The inputs tell: token ids have the output's shape, and hidden states have one more axis. With
+    shifted labels, they have one more token.
+    """
+    *batch, tokens = shape
+    if batch and batch[0] > MOST_PROMPTS:
+        return False
+    is_alone = batch in ([], [1])
+    # A matrix beside a single token's features is a weight, and its rows are no tokens.
+    if is_alone and all(
+        x.numel() == max(x.shape, default=1) and x.is_floating_point() for x in inputs[:1]
+    ):
+        return False
+    for tensor in inputs:
+        is_float = tensor.is_floating_point()
+        grid = list(tensor.shape[:-1] if is_float else tensor.shape)
+        fits = grid[:-1] == batch or (is_alone and grid[:-1] in ([], [1]))
+        # An output as wide as a float input holds features, and integers may be `[tokens, k]`.
+        tells = tensor.shape[-1:] != (tokens,) if is_float else is_alone
+        if grid and fits and tells and grid[-1] - tokens in (0, 1):
+            return True
+    return False
