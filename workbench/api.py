@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
@@ -11,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UsageError
-from workbench.base.files import PathLike, read_json, writable
+from workbench.base.files import PathLike, writable
 from workbench.base.heap import young_collections_only
 from workbench.base.text import dtype_name
 from workbench.check import check
-from workbench.checkpoint.architecture import context_length, require_same_architecture
+from workbench.checkpoint.architecture import require_same_architecture
 from workbench.checkpoint.locate import find
-from workbench.config.conditions import PROMPTS
 from workbench.config.prompts import Prompts
 from workbench.config.selection import Filters, Spans, check_level, read_filters
 from workbench.config.settings import Config
@@ -36,7 +34,7 @@ from workbench.runner.pair import first_task, following, record, record_pair, wh
 from workbench.runner.session import while_waiting
 from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
 from workbench.search.bisection import Bisection, separate
-from workbench.search.probes import probe_prompts
+from workbench.search.probes import for_a_server, probe_prompts
 from workbench.search.sweeps import label_of, run_cells
 from workbench.search.triage import Search
 from workbench.trace.reader import Trace
@@ -52,7 +50,7 @@ def compare(
     *,
     model: PathLike | None = None,
     prompts: Prompts | None = None,
-    new_tokens: int = 8,
+    new_tokens: int | None = None,
     tokenizer: TokenizerLike = None,
     repeats: int = 1,
     level: str = "auto",
@@ -89,7 +87,7 @@ def compare(
     outlines = [side_a.outline(), side_b.outline()]
     if port is None or outlines[0]["type"] == outlines[1]["type"]:
         require_same_architecture(*outlines)
-    task = _for_a_server(task, [side_a, side_b]) if prompts is None else task
+    task = for_a_server(task, [side_a, side_b], prompts, new_tokens)
     with while_waiting(_import_model_code if replay else None):
         traces = dict(zip(SIDES, record_pair(side_a, side_b, task, prompts is not None)))
     if port and needs_translating(traces[port], traces[other_side(port)], names):
@@ -105,7 +103,7 @@ def audit(
     *,
     model: PathLike | None = None,
     prompts: Prompts | None = None,
-    new_tokens: int = 8,
+    new_tokens: int | None = None,
     tokenizer: TokenizerLike = None,
     repeats: int = 1,
     level: str = "auto",
@@ -124,7 +122,7 @@ def audit(
     side_b.outline()
     require_auditable(side_b)
     unused = require_own_model(side_b, model)
-    task = _for_a_server(task, [side_b]) if prompts is None else task
+    task = for_a_server(task, [side_b], prompts, new_tokens)
     with while_waiting(_import_model_code):
         b = record(side_b, "B", task)
     given = prompts is not None and side_b.trace is not None
@@ -143,7 +141,7 @@ def triage(
     *,
     model: PathLike | None = None,
     prompts: Prompts | None = None,
-    new_tokens: int = 8,
+    new_tokens: int | None = None,
     tokenizer: TokenizerLike = None,
     budget: int | None = None,
     replay_device: str | None = None,
@@ -151,7 +149,7 @@ def triage(
     """Run one side as a server would, and find the fewest settings and conditions under which it
     fails: `verdict.trigger`. `budget` limits the engine starts. Ctrl-C keeps what was learned.
     """
-    task = first_task(prompts, whole_number("new_tokens", new_tokens, 1), 1)
+    task = first_task(prompts, whole_number("new_tokens", _or_usual(new_tokens), 1), 1)
     budget = None if budget is None else whole_number("budget", budget, 1)
     (own,) = read_sides([side], model, tokenizer)
     if not own.is_config or own.is_server:
@@ -160,7 +158,7 @@ def triage(
         )
     device, report = named_device(replay_device), check(own.config.model, own.config)
     own.outline()
-    asked = probe_prompts(own, [] if prompts is None else task.prompts, new_tokens)
+    asked = probe_prompts(own, [] if prompts is None else task.prompts, task.new_tokens)
     task = dataclasses.replace(task, prompts=asked, level="auto")
 
     def judge(side: Side, trace: Trace) -> Investigation:
@@ -182,7 +180,7 @@ def capture(
     *,
     model: PathLike | None = None,
     prompts: Prompts | None = None,
-    new_tokens: int = 8,
+    new_tokens: int | None = None,
     tokenizer: TokenizerLike = None,
     repeats: int = 1,
     level: str = "auto",
@@ -207,7 +205,7 @@ def capture(
     outline = ours.outline()
     if ours.trace is not None:
         return ours.trace if out is None else Trace(ours.trace.save(out))
-    task = _for_a_server(task, [ours]) if prompts is None else task
+    task = for_a_server(task, [ours], prompts, new_tokens)
     if leader and ours.is_server:
         raise UsageError(
             "A server cannot be fed tokens, so it cannot follow a trace. Capture it first, and "
@@ -258,18 +256,6 @@ def _given(
     return named if replay else {**named, "replay": False}
 
 
-def _for_a_server(task: Task, sides: list[Side]) -> Task:
-    """One short prompt would neither fill a block of its prefix cache nor make a mixed batch."""
-    for side in (side for side in sides if side.is_server):
-        assert side.checkpoint is not None
-        fitted = probe_prompts(side, [], task.new_tokens)
-        context = context_length(read_json(side.checkpoint.folder / "config.json")) or math.inf
-        has_room = max(map(len, PROMPTS)) + task.new_tokens < context  # at a token a letter
-        is_whole = has_room and isinstance(fitted[0], str)
-        return dataclasses.replace(task, prompts=list(PROMPTS) if is_whole else fitted)
-    return task
-
-
 def _built_in(prompts: Prompts | None, sides: list[Side]) -> dict[str, None]:
     """The command that repeats the run need not spell out the prompts that a server gets anyway."""
     return {"prompts": None} if prompts is None and any(s.is_server for s in sides) else {}
@@ -280,10 +266,14 @@ def _import_model_code() -> None:
     import_module("transformers.modeling_utils")
 
 
+def _or_usual(new_tokens: int | None) -> int:
+    return 8 if new_tokens is None else new_tokens
+
+
 def _task(
-    prompts: Prompts | None, new_tokens: int, repeats: int, level: str, filters: Filters
+    prompts: Prompts | None, new_tokens: int | None, repeats: int, level: str, filters: Filters
 ) -> Task:
-    task = first_task(prompts, new_tokens, repeats)
+    task = first_task(prompts, _or_usual(new_tokens), repeats)
     return dataclasses.replace(task, level=check_level(level), filters=filters)
 
 
@@ -294,7 +284,7 @@ def sweep(
     model: PathLike | None = None,
     prompts: Prompts | None = None,
     lengths: Sequence[int] | None = None,
-    new_tokens: int = 8,
+    new_tokens: int | None = None,
     tokenizer: TokenizerLike = None,
     **options: Any,
 ) -> Sweep[Result]:
@@ -314,7 +304,7 @@ def sweep(
             return audit(side, prompts=asked, **shared)
         return compare(reference, side, prompts=asked, **shared)
 
-    task = first_task(prompts, new_tokens, options.get("repeats", 1))
+    task = first_task(prompts, _or_usual(new_tokens), options.get("repeats", 1))
     cells = run_cells(configs, prompts, task, lengths, read, judge)
     return Sweep("its checkpoint in float32" if reference is None else label_of(reference), cells)
 

@@ -1,17 +1,22 @@
-"""The prompts of a triage: the user's, and as many of our own as each serving condition needs."""
+"""The prompts of a triage or a server: the user's, and our own for each serving condition."""
 
 from __future__ import annotations
+
+import math
+from dataclasses import replace
 
 from workbench.base.files import read_json
 from workbench.checkpoint.architecture import context_length, dimension
 from workbench.config.conditions import PROMPTS
-from workbench.config.prompts import Prompt
+from workbench.config.prompts import Prompt, Prompts
+from workbench.engines.task import Task
 from workbench.engines.tokens import hub_tokenizer, load_tokenizer, tokenizer_in
 from workbench.recorder.tokenizers import Tokenizer
 from workbench.runner.sides import Side
 
 _LONG = 160  # tokens: more than a block of the KV cache, which has up to 128
 _SHORT = (13, 7, 24)  # tokens, where there is no tokenizer
+_JUDGED = 128  # tokens that a server is asked for under each condition, over all prompts
 _PERIOD = 8  # so that n-gram speculation finds a draft
 
 
@@ -45,3 +50,35 @@ def probe_prompts(side: Side, given: list[Prompt], new_tokens: int) -> list[Prom
     *short, long = (own(number, size) for number, size in enumerate((*_SHORT, _LONG)))
     added = [long] * all(length(prompt) < most for prompt in given)
     return [*given, *short[: max(0, len(PROMPTS) - len(given) - len(added))], *added]
+
+
+def for_a_server(
+    task: Task, sides: list[Side], prompts: Prompts | None, new_tokens: int | None
+) -> Task:
+    """Fill in the `prompts` and `new_tokens` that the user left out, if a side is a server.
+
+    One short prompt would neither fill a block of its prefix cache nor make a mixed batch. And only
+    its generated tokens have logprobs, so it takes more of them to see as much.
+    """
+    side = next((side for side in sides if side.is_server), None)
+    if side is None:
+        return task
+    assert side.checkpoint is not None
+    context = context_length(read_json(side.checkpoint.folder / "config.json")) or math.inf
+    if new_tokens is None:
+        more = _JUDGED // max(len(PROMPTS), len(task.prompts))
+        # At a token a letter. Our own prompts are cut to fit.
+        longest = _LONG if prompts is None else max(map(_most_tokens, task.prompts))
+        if more > task.new_tokens and longest + more < context:
+            task = replace(task, new_tokens=more)
+    if prompts is not None:
+        return task
+    fitted = probe_prompts(side, [], task.new_tokens)
+    is_whole = max(map(len, PROMPTS)) + task.new_tokens < context and isinstance(fitted[0], str)
+    return replace(task, prompts=list(PROMPTS) if is_whole else fitted)
+
+
+def _most_tokens(prompt: Prompt) -> int:
+    if isinstance(prompt, str) or isinstance(prompt[0], int):
+        return len(prompt)
+    return len(str(prompt)) + _LONG  # a chat's template may add a system message
