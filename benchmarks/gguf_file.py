@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 from pathlib import Path
 
 import gguf
@@ -32,8 +33,11 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
         writer.add_chat_template(tokenizer.chat_template)
 
 
-def write_gguf(folder: Path, out: Path) -> Path:
-    """Matrices are stored in bfloat16."""
+def write_gguf(folder: Path, out: Path, kind: str = "BF16", unpaired: Container[int] = ()) -> Path:
+    """`kind` is the type of its matrices. `unpaired` plants a fault: in those layers, q and k keep
+    transformers' order.
+    """
+    stored = gguf.GGMLQuantizationType[kind]
     config, writer = AutoConfig.from_pretrained(folder), gguf.GGUFWriter(out, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -48,12 +52,12 @@ def write_gguf(folder: Path, out: Path) -> Path:
     rotated = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for key, weight in load_file(folder / "model.safetensors").items():
         name, heads = names.get_name(key, (".weight",)), rotated.get(key.split(".")[-2])
-        weight = _paired(weight, heads) if heads else weight
+        if heads and int(key.split(".")[2]) not in unpaired:
+            weight = _paired(weight, heads)
         if weight.ndim == 1:
             writer.add_tensor(name, weight.float().numpy())
         else:
-            raw = weight.bfloat16().contiguous().view(torch.uint8).numpy()
-            writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            writer.add_tensor(name, gguf.quantize(weight.float().numpy(), stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,4 +1,4 @@
-"""A small OpenAI-compatible server on loopback, which speaks as vLLM, llama.cpp or a plain one."""
+"""A small OpenAI-compatible server on loopback, which speaks as vLLM, SGLang, llama.cpp or none."""
 
 import json
 import threading
@@ -16,6 +16,8 @@ class Mock:
     """`wrong` names the condition under which its logits are shifted, from the third token on.
 
     `canned` replies, each a status, headers and a body, go out first. `edit` changes a completion.
+    `pages` are its other routes, and `card` is more of its entry in /v1/models. `report` is what
+    it does to its logprobs. With `fault`, the wrong logits are that function's.
     """
 
     def __init__(self, model, tokenizer, dialect="vllm", **settings):
@@ -23,6 +25,8 @@ class Mock:
         self.wrong, self.template, self.most, self.eos = None, TEMPLATE, 20, None
         self.models, self.canned, self.edit, self.delay = ["served"], [], None, 0
         self.takes_ids, self.has_chat, self.penalty = True, True, 0
+        self.pages, self.card, self.report = {}, {}, lambda values: values
+        self.fault, self.salted = lambda logits: logits.roll(1), dialect in ("vllm", "sglang")
         vars(self).update(settings)
         self.requests, self._cache, self._open, self._lock = [], set(), 0, threading.Lock()
         self.most_at_once = 0
@@ -67,8 +71,13 @@ class Mock:
 
         chat, route = body.get("messages"), (self.dialect, path)
         if path == "/v1/models":
-            return 200, {}, {"data": [{"id": m, "owned_by": self.dialect} for m in self.models]}
-        if route == ("vllm", "/tokenize"):
+            cards = [{"id": name, "owned_by": self.dialect, **self.card} for name in self.models]
+            return 200, {}, {"data": cards}
+        if path in self.pages:
+            return 200, {}, self.pages[path]
+        if route == ("sglang", "/generate") and self.takes_ids:
+            return 200, {}, self._generate(body)
+        if route in (("vllm", "/tokenize"), ("sglang", "/tokenize")):
             return 200, {}, {"tokens": ids(self._rendered(chat) if chat else body["prompt"])}
         if route == ("llamacpp", "/tokenize"):
             return 200, {}, {"tokens": ids(body.get("content", ""))}
@@ -82,35 +91,61 @@ class Mock:
             return 400, {}, {"error": {"message": "Unrecognized request argument"}}
         if body.get("logprobs", 0) > self.most:
             return 400, {}, {"error": {"message": f"logprobs must be at most {self.most}"}}
+        if self.salted and not isinstance(body.get("cache_salt", ""), str):
+            return 400, {}, {"error": {"message": "cache_salt must be a non-empty string"}}
         prompt = body["prompt"]
         if not (self.takes_ids or isinstance(prompt, str)):
             return 400, {}, {"error": {"message": "prompt must be a string"}}
         with self._lock:
             self._open += 1
             self.most_at_once = max(self.most_at_once, self._open)
-        time.sleep(0.15 * (self.wrong in ("batching", "both")))  # for the others to arrive
+        time.sleep(
+            0.15 * (self.wrong in ("batching", "both", "either"))
+        )  # for the others to arrive
         with self._lock, torch.no_grad():
             reply = self._complete(ids(prompt) if isinstance(prompt, str) else prompt, body)
             self._open -= 1
+        try:
+            json.dumps(reply, allow_nan=self.dialect != "vllm")
+        except ValueError as error:
+            return 400, {}, {"error": {"message": str(error), "type": "BadRequestError"}}
         return 200, {}, (self.edit and self.edit(reply)) or reply
 
-    def _complete(self, prompt, body):
-        key = (tuple(prompt), body.get("cache_salt") if self.dialect == "vllm" else None)
+    def _generate(self, body):
+        asked = {"max_tokens": body["sampling_params"]["max_new_tokens"]}
+        asked |= {"logprobs": body["top_logprobs_num"], "cache_salt": body["cache_salt"]}
+        with self._lock, torch.no_grad():
+            steps, is_hit = self._steps(body["input_ids"], asked)
+        meta = {
+            "output_token_logprobs": [[best[0][1], token, None] for token, best in steps],
+            "output_top_logprobs": [[[v, t, None] for t, v in best] for _, best in steps],
+            "prompt_tokens": len(body["input_ids"]),
+            "completion_tokens": len(steps),
+            "cached_tokens": (len(body["input_ids"]) - 1) * is_hit,
+        }
+        return {"meta_info": meta}
+
+    def _steps(self, prompt, body):
+        key = (tuple(prompt), body.get("cache_salt") if self.salted else None)
         is_hit = key in self._cache and (self.dialect != "llamacpp" or body.get("cache_prompt"))
         self._cache.add(key)
         met = {"always": True, "prefix_cache": is_hit, "batching": self._open > 1}
-        met["both"] = is_hit and met["batching"]
+        met["both"], met["either"] = is_hit and met["batching"], is_hit or met["batching"]
         ids, steps = list(prompt), []
         while len(steps) < body["max_tokens"] and (not steps or ids[-1] != self.eos):
             logits = self.model(torch.tensor([ids])).logits[0, -1].float()
-            logits = logits.roll(1) if met.get(self.wrong) and len(steps) > 1 else logits
+            logits = self.fault(logits) if met.get(self.wrong) and len(steps) > 1 else logits
             logits[ids] -= self.penalty * ("repetition_penalty" not in body)
             values, best = logits.log_softmax(-1).topk(body.get("logprobs", 1))
             ids.append(int(next(iter(body.get("logit_bias", best)))))
-            steps.append((ids[-1], list(zip(best.tolist(), values.tolist()))))
+            steps.append((ids[-1], list(zip(best.tolist(), self.report(values).tolist()))))
+        return steps, bool(is_hit)
+
+    def _complete(self, prompt, body):
+        steps, is_hit = self._steps(prompt, body)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(steps)}
         if self.dialect == "llamacpp":
-            usage["prompt_tokens_details"] = {"cached_tokens": (len(prompt) - 1) * bool(is_hit)}
+            usage["prompt_tokens_details"] = {"cached_tokens": (len(prompt) - 1) * is_hit}
         return {"choices": [{"logprobs": self._logprobs(steps)}], "usage": usage}
 
     def _logprobs(self, steps):
@@ -131,4 +166,4 @@ class Mock:
 
         piece = self.tokenizer.convert_ids_to_tokens(token)
         byte = next(b for b, letter in bytes_to_unicode().items() if letter == piece)
-        return chr(byte) if byte < 128 else f"bytes:\\x{byte:02x}"
+        return chr(byte) if byte < 128 or self.dialect == "sglang" else f"bytes:\\x{byte:02x}"

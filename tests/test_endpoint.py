@@ -1,6 +1,7 @@
 """`endpoint=` against a mock server."""
 
 import json
+import math
 import shlex
 import socket
 import zipfile
@@ -15,6 +16,7 @@ from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
 from workbench.config.conditions import PROMPTS
 from workbench.engines.endpoint import client
 from workbench.engines.endpoint.vocabulary import AmbiguousError, Vocabulary
+from workbench.replay.logprobs import needed
 from workbench.runner import cache
 from workbench.widgets.explorer import Explored
 
@@ -93,6 +95,7 @@ def test_a_wrong_side_is_refused(text, says):
     [
         ("vllm", {"penalty": 3.0, "most": 7}),
         ("llamacpp", {}),
+        ("sglang", {}),
         ("plain", {"most": 5}),
     ],
 )
@@ -100,12 +103,18 @@ def test_a_healthy_server_agrees(serve, asked, dialect, settings):
     result = wb.audit(serve(dialect, **settings).side, **{**asked, "prompts": [TEXTS[0], CHAT]})
     assert result.verdict.status == "agree", result
     met = [s.conditions for s in result.trace_b.manifest.sequences]
-    assert met[:6] == [(), (), *[("prefix_cache",)] * 2, *[("batching",)] * 2]
-    assert met[6:] == [("batching", "prefix_cache")] * 2
+    alone, again, batched = [()] * 2, [("prefix_cache",)] * 2, [("batching",)] * 2
+    both = [("batching", "prefix_cache")] * 2
+    if dialect == "plain":  # its cache cannot be kept out, so only new prompts are alone
+        assert met == [*again, *again, *both, *both, *alone, *again, *batched, *again]
+    else:
+        assert met == [*alone, *again, *batched, *both]
     assert not any(gap.matters for gap in result.gaps)
-    assert "assumed: it runs in bfloat16" in result.verdict.labels[0]
-    assert ("reports no cache hits" in result.verdict.labels[-1]) == (dialect != "llamacpp")
-    assert repr(result).count("\nPrompt ") == 2 and "Not run" not in repr(result)
+    assert "does not tell its dtype" in result.verdict.labels[0]
+    assert ("reports no cache hits" in result.verdict.labels[-1]) == (dialect in ("vllm", "plain"))
+    # Answers are listed once for each text, and a random start gives another.
+    assert repr(result).count("\nPrompt ") == 2 or dialect == "plain"
+    assert "Not run" not in repr(result)
 
 
 @pytest.mark.parametrize("wrong", ["always", "prefix_cache", "batching"])
@@ -138,7 +147,7 @@ def test_a_template_that_cannot_be_checked_is_a_gap(serve, asked):
 def test_other_weights_never_agree(serve, asked, replay):
     other = tiny_model("llama", num_hidden_layers=2)
     other.model.layers[1].mlp.down_proj.weight.data *= 1.3
-    result = wb.audit(serve(model=other).side, **asked, replay=replay)
+    result = wb.audit(f"{serve(model=other).side},dtype=bf16", **asked, replay=replay)
     assert result.verdict.status in (("diverge", "collapse") if replay else ("inconclusive",))
 
 
@@ -173,6 +182,58 @@ def test_a_fault_may_need_a_batch_and_a_cache_hit(serve, asked):
         "batching",
         "prefix_cache",
     )
+
+
+def test_where_either_condition_is_enough_neither_is_needed(serve, asked):
+    verdict = wb.audit(serve(wrong="either").side, **asked).verdict
+    assert (verdict.status, verdict.trigger) == ("diverge", ())
+
+
+def test_a_condition_is_needed_only_if_the_same_prompt_was_right_without_it():
+    met = [(), ("batching",), ("batching", "prefix_cache")]
+    assert needed(met, "xxx", [1, 2]) == ("batching",)
+    assert needed(met, "yxx", [1, 2]) == ()
+    assert needed(met, "yxx", [2]) == ("prefix_cache",)
+    assert needed(met, "xxx", [0, 2]) == ()
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang", "plain"])
+def test_a_server_that_ignores_the_salt_keeps_its_trigger(serve, asked, dialect):
+    mock = serve(dialect, wrong="prefix_cache", salted=False)
+    for _ in range(2):
+        assert wb.audit(mock.side, **{**asked, "prompts": ["Hi"]}).verdict.trigger == (
+            "prefix_cache",
+        )
+
+
+def test_a_server_that_ignores_the_salt_can_be_compared(serve, asked):
+    first, second = (wb.capture(serve("plain").side, **asked) for _ in range(2))
+    for sides in [
+        (first, second),
+        (serve("plain").side, serve().side),
+        (serve("plain").side, first),
+    ]:
+        result = wb.compare(*sides, **asked)
+        assert result.verdict.status == "agree", result
+
+
+@pytest.mark.parametrize("wrong", ["always", "prefix_cache"])
+def test_nan_behind_http_400_is_a_collapse(serve, asked, wrong):
+    mock = serve(wrong=wrong, fault=lambda logits: logits * math.nan)
+    verdict = wb.audit(mock.side, **asked).verdict
+    assert (verdict.status, verdict.position) == ("collapse", len(TEXTS[0]) + 1), verdict
+    assert verdict.trigger == (() if wrong == "always" else (wrong,))
+
+
+def test_a_server_is_asked_for_more_tokens_unless_told(serve, saved):
+    mock = serve(canned=[(401, {}, "")] * 3)  # the trace of a failed run has the number too
+    for options, tokens in [({}, 32), ({"new_tokens": 8}, 8), ({"prompts": [[5] * 1000]}, 8)]:
+        assert wb.capture(mock.side, model=saved[0], **options).manifest.detail.new_tokens == tokens
+
+
+def test_sglang_behind_a_gateway_is_read_from_its_text(serve, asked):
+    mock = serve("sglang", pages={"/generate": "<html>Not here</html>"})
+    assert wb.audit(mock.side, **asked).verdict.status == "agree"
 
 
 def other_text(reply):
@@ -228,7 +289,7 @@ def test_the_served_model_is_picked(serve, asked):
         ([(429, {"Retry-After": "0"}, "slow down")] * 5, "busy (HTTP 429: slow down)"),
         ([(429, {"Retry-After": "3600"}, "")], "a wait of 3600 s"),
         ([(200, {}, "<html>Sign in</html>")], "an HTML page"),
-        ([(502, {}, "<html>Bad gateway</html>")], "HTTP 502: an HTML page"),
+        ([(502, {"Retry-After": "0"}, "<html>Bad gateway</html>")] * 5, "HTTP 502: an HTML page"),
         ([(200, {}, {"data": 3})], "lists no model"),
     ],
 )
@@ -236,8 +297,11 @@ def test_a_server_that_does_not_answer_says_why(serve, asked, canned, says):
     assert says in failure(serve(canned=list(canned)), asked)
 
 
-def test_a_busy_server_is_asked_again(serve, asked):
-    assert not wb.capture(serve(canned=[(429, {"Retry-After": "0.05"}, "")]).side, **asked).failed
+@pytest.mark.parametrize("status", [429, 504])
+def test_a_busy_server_is_asked_again(serve, asked, status):
+    mock = serve(canned=[(status, {"Retry-After": "0.05"}, ""), (200, {}, [{"id": "served"}])])
+    assert not wb.capture(mock.side, **asked).failed
+    assert mock.requests[0][1]["User-Agent"].startswith("numerics-workbench/")
 
 
 def test_a_time_out_and_a_refused_connection(serve, asked, monkeypatch):
@@ -293,6 +357,21 @@ def test_sentencepiece_tokens_are_read_from_their_text():
     assert vocabulary.id_of({"token": "?", "bytes": [32, 97]}) == 3
     with pytest.raises(AmbiguousError):
         vocabulary.id_of({"token": " b"})
+
+
+def test_a_token_that_lost_its_space_is_not_taken_for_another():
+    class Pieces:
+        def get_vocab(self):
+            return {"<0x0A>": 0, "a": 1, "▁a": 2, "▁b": 3}
+
+        def decode(self, ids):
+            return "\naab"[ids[0]]
+
+    vocabulary = Vocabulary(Pieces(), 4)
+    assert [vocabulary.id_of({"token": text}) for text in "ab"] == [1, 3]
+    vocabulary.notice(["b", "a"], "b a")
+    with pytest.raises(AmbiguousError):
+        vocabulary.id_of({"token": "a"})
 
 
 def test_no_key_is_kept_or_sent_on(serve, asked, monkeypatch, tmp_path, cli):

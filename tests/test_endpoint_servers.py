@@ -55,3 +55,15 @@ def test_llama_server(folder):
     file = write_gguf(folder, folder.parent / "m.gguf")
     with llama_server(file, "--chat-template-file", str(folder.parent / "other.jinja")) as url:
         agrees_and_has_the_wrong_template(url, folder)
+
+
+@pytest.mark.parametrize(("kind", "unpaired"), [("F16", [1]), ("Q4_0", []), ("Q4_0", [2])])
+def test_a_gguf_is_judged_in_its_own_precision(folder, kind, unpaired):
+    model = tiny_model("llama", hidden_size=128, head_dim=32).bfloat16()
+    # It then writes only ASCII, which llama.cpp decodes in one request, and never its default EOS.
+    model.lm_head.weight.data[[11, *range(94, 256)]] = 0
+    model.save_pretrained(folder)
+    file = write_gguf(folder, folder.parent / f"m-{kind}.gguf", kind, unpaired)
+    with llama_server(file) as url:
+        result = wb.audit(f"endpoint={url}", model=folder, prompts=[LONG], new_tokens=8)
+    assert result.verdict.status == ("diverge" if unpaired else "agree"), result

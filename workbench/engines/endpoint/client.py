@@ -17,6 +17,7 @@ from urllib import request
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
+from workbench import __version__
 from workbench.base.errors import UsageError
 from workbench.base.privacy import REMOVED
 
@@ -26,6 +27,9 @@ AT_ONCE = 4
 PER_SECOND = 5.0
 _TIMEOUT = 120.0
 _RETRIES, _LONGEST_WAIT = 4, 30.0
+_BUSY = (429, 502, 503, 504)
+# Python's json says this of NaN, and vLLM passes it on as HTTP 400 in place of its reply.
+_NOT_FINITE = b"Out of range float values are not JSON compliant"
 _MOST_BYTES = 64 * 2**20
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
@@ -36,6 +40,10 @@ class ServerError(Exception):
 
 class RefusedError(ServerError):
     """It lacks this route or does not take this request, and may take another."""
+
+
+class NotFiniteError(ServerError):
+    """Its reply held an inf or a NaN, which it could not write as JSON."""
 
 
 class _NoRedirect(request.HTTPRedirectHandler):
@@ -70,6 +78,7 @@ class Client:
         if re.search(r"[^ -~]", key):
             raise UsageError(f"{self._source} holds a character that no key has. Set it again.")
         self._secrets, self._headers = [key], {"Content-Type": "application/json"}
+        self._headers["User-Agent"] = f"numerics-workbench/{__version__}"
         if login:
             user, _, password = login.partition(":")
             key = base64.b64encode(f"{user}:{password}".encode()).decode()
@@ -94,13 +103,23 @@ class Client:
             wait = self._paid_until - now - AT_ONCE / PER_SECOND
         time.sleep(max(wait, 0))
 
-    def call(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def _url(self, route: str) -> str:
         """A route that starts with a slash lies beside the API's root, as /tokenize does."""
-        url = self.base.removesuffix("/v1") + route if route[0] == "/" else f"{self.base}/{route}"
-        attempt = 0
+        return self.base.removesuffix("/v1") + route if route[0] == "/" else f"{self.base}/{route}"
+
+    def text(self, route: str) -> str:
+        """Empty unless the server has this page."""
+        status, _, raw = self._send(self._url(route), None)
+        return raw.decode(errors="replace") if status == 200 else ""
+
+    def call(
+        self, route: str, body: dict[str, Any] | None = None, patient: bool = True
+    ) -> dict[str, Any]:
+        """A `patient` call asks a busy server again. A bare list comes back under `data`."""
+        url, attempt = self._url(route), 0
         while True:
             status, headers, raw = self._send(url, body)
-            if status not in (429, 503):
+            if status not in _BUSY or not patient:
                 return self._read(url, status, headers, raw)
             wait = _wait_asked(headers.get("Retry-After"), attempt)
             if attempt == _RETRIES or wait > _LONGEST_WAIT:
@@ -151,13 +170,15 @@ class Client:
                 f"{url} redirects to {target} (HTTP {status}), and no redirect is followed. "
                 "If you trust that address, give it as endpoint=."
             )
+        if status >= 400 and _NOT_FINITE in raw:
+            raise NotFiniteError(f"{url} cannot send its reply, which holds inf or NaN.")
         if status >= 400:
             kind = RefusedError if status < 500 or status == 501 else ServerError
             step = "Check the address." if status in (404, 405) else "See the server's log."
             raise kind(f"{url} answers HTTP {status}: {self._said(raw)}. {step}")
         with suppress(ValueError, RecursionError):
-            if isinstance(reply := json.loads(raw), dict):
-                return reply
+            if isinstance(reply := json.loads(raw), (dict, list)):
+                return reply if isinstance(reply, dict) else {"data": reply}
         raise RefusedError(
             f"{url} answers with no JSON object, but with {self._said(raw)}. "
             "Give the address of the API itself, which usually ends in /v1."

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from workbench.engines.endpoint import replies
-from workbench.engines.endpoint.client import Client, RefusedError, ServerError
+from workbench.engines.endpoint import replies, sglang
+from workbench.engines.endpoint.client import Client, NotFiniteError, RefusedError, ServerError
 from workbench.engines.endpoint.replies import Reply
 from workbench.engines.endpoint.vocabulary import Vocabulary
 
@@ -35,6 +37,7 @@ class Dialect:
     takes_ids: bool  # as a prompt
     takes_extensions: bool
     width: int
+    is_sglang: bool = False  # it is asked through its own route
 
 
 def new_salt() -> str:
@@ -43,8 +46,13 @@ def new_salt() -> str:
 
 
 class Completions:
-    def __init__(self, client: Client, model: str, vocabulary: Vocabulary, tokenizer: Any) -> None:
-        self._client, self._model = client, model
+    def __init__(
+        self, client: Client, served: dict[str, Any], vocabulary: Vocabulary, tokenizer: Any
+    ) -> None:
+        """`served` is the model's entry in /v1/models."""
+        self._client, self._model = client, served["id"]
+        vocabulary.decodes_alone = served.get("owned_by") == "sglang"
+        self._has_own_route = vocabulary.decodes_alone and not served.get("parent")
         self._vocabulary, self._tokenizer = vocabulary, tokenizer
         self.dialect: Dialect | None = None  # the first request finds it
 
@@ -57,15 +65,42 @@ class Completions:
         parts: list[Reply] = []
         ids: list[int] = []
         ends: list[int] = []
-        while len(ids) < tokens:
+        while len(ids) < tokens and not (parts and parts[-1].withheld):
             own = salt if warm or not parts else new_salt()
-            parts.append(self._part([*prompt, *ids], tokens - len(ids), own, warm))
+            try:
+                parts.append(self._part([*prompt, *ids], tokens - len(ids), own, warm))
+            except NotFiniteError:
+                parts.append(self._up_to_nan([*prompt, *ids], tokens - len(ids), own, warm))
             ends += [len(ids) + end for end in parts[-1].ends if len(ids) + end < tokens]
             ids += parts[-1].ids
         best = [each for part in parts for each in part.best]
         text = next((part.other_text for part in parts if part.other_text is not None), None)
-        decoded = any(part.decoded for part in parts)
-        return Reply(ids[:tokens], best[:tokens], parts[0].cached, text, tuple(ends), decoded)
+        decoded, withheld = any(part.decoded for part in parts), parts[-1].withheld
+        cached = parts[0].cached
+        return Reply(ids[:tokens], best[:tokens], cached, text, tuple(ends), decoded, withheld)
+
+    def _up_to_nan(self, prompt: list[int], tokens: int, salt: str, warm: bool) -> Reply:
+        """The longest reply that the server can send, then a stand-in for the token with NaN."""
+        good, low, high = Reply([], [], None), 0, tokens
+        while high - low > 1:
+            middle = (low + high) // 2
+            try:
+                good, low = self._part(prompt, middle, salt if warm else new_salt(), warm), middle
+            except NotFiniteError:
+                high = middle
+        nans = [(token, math.nan) for token in range(min(_WIDTHS[0], self._vocabulary.size))]
+        return replace(good, ids=[*good.ids, 0], best=[*good.best, nans], ends=(), withheld=True)
+
+    def reads_salt(self, prompt: Sequence[int]) -> bool:
+        """A server that knows `cache_salt` refuses one that is no text. Others pass over it."""
+        assert self.dialect is not None
+        if self.dialect.takes_extensions:
+            with suppress(NotFiniteError):
+                try:
+                    self._ask([*prompt], {"max_tokens": 1}, {}, False)
+                except RefusedError:
+                    return True
+        return False
 
     def _part(self, prompt: list[int], tokens: int, salt: str, warm: bool) -> Reply:
         try:
@@ -98,14 +133,21 @@ class Completions:
         return is_plain and replies.counted(raw, "usage", "completion_tokens") == tokens
 
     def _ask(
-        self, prompt: list[int], options: dict[str, Any], salt: str, warm: bool
+        self, prompt: list[int], options: dict[str, Any], salt: object, warm: bool
     ) -> dict[str, Any]:
         def send(dialect: Dialect) -> dict[str, Any]:
             body = {"model": self._model, **_GREEDY, **options, "logprobs": dialect.width}
             if dialect.takes_extensions:
                 body |= {**_EXTENSIONS, "cache_salt": salt, "cache_prompt": warm}
             body["prompt"] = prompt if dialect.takes_ids else self._as_text(prompt)
-            reply = self._client.call("completions", body)
+            try:
+                if dialect.is_sglang:
+                    reply = sglang.generate(self._client, body)
+                else:
+                    reply = self._client.call("completions", body)
+            except NotFiniteError:  # it took the request
+                self.dialect = dialect
+                raise
             read = replies.counted(reply, "usage", "prompt_tokens")
             if read and read != len(prompt):
                 raise ServerError(
@@ -117,6 +159,9 @@ class Completions:
 
         if self.dialect:
             return send(self.dialect)
+        if self._has_own_route:
+            with suppress(RefusedError):  # a gateway may pass on only OpenAI's routes
+                return send(Dialect(True, True, _WIDTHS[0], is_sglang=True))
         refusals = []
         for takes_ids, takes_extensions in product((True, False), repeat=2):
             for width in _WIDTHS if takes_ids or self._tokenizer else ():

@@ -13,7 +13,8 @@ from workbench.recorder.logprobs import Best
 _MOST_PROBABILITY = 1.05  # in all; logprobs may be rounded to 16 bits
 NO_LOGPROBS = (
     "The server's reply has no logprobs of its best tokens, so there is nothing to judge. "
-    "Switch them on in the server, or use one that gives them for /v1/completions."
+    "vLLM, SGLang and llama-server give them for /v1/completions. Ollama and TGI do not, whatever "
+    "their settings: serve the same weights with one of the others."
 )
 
 
@@ -25,6 +26,7 @@ class Reply:
     other_text: str | None = None  # the text that it sent, where that does not spell `ids`
     ends: tuple[int, ...] = ()  # the numbers of tokens at which it stopped unasked
     decoded: bool = False  # some token came from a decode step, and not from a prefill
+    withheld: bool = False  # the last token's logprobs were NaN, and the server sent none of it
 
 
 def field(reply: object, *path: str | int) -> Any:
@@ -107,7 +109,9 @@ def candidates(entry: dict[str, Any], vocabulary: Vocabulary) -> Best:
 
 def read_reply(reply: object, vocabulary: Vocabulary) -> Reply:
     own = entries(reply)
+    text = field(reply, "choices", 0, "text")
+    vocabulary.notice([entry.get("token") for entry in own], text)
     best = [candidates(entry, vocabulary) for entry in own]
-    ids, text = [vocabulary.id_of(entry) for entry in own], field(reply, "choices", 0, "text")
+    ids = [vocabulary.id_of(entry) for entry in own]
     other_text = text if isinstance(text, str) and not vocabulary.spells(ids, text) else None
     return Reply(ids, best, cached_tokens(reply), other_text, (len(ids),), len(ids) > 1)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from workbench.engines.endpoint.client import ServerError
 
-_ASK_FOR_IDS = "Use other prompts, or a server that gives token ids, as vLLM and llama.cpp do."
+_ASK_FOR_IDS = (
+    "Use other prompts, or a server that gives token ids, as vLLM, SGLang and llama.cpp do."
+)
 _NOT_PLAIN = re.compile("[^0-9A-Za-z]")
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level BPE writes each of the other bytes as a letter from U+0100 on.
@@ -25,6 +28,15 @@ class AmbiguousError(ServerError):
 class Vocabulary:
     def __init__(self, tokenizer: Any, size: int) -> None:
         self._tokenizer, self.size = tokenizer, size
+        # The server decodes each token alone, as SGLang does. A SentencePiece token then loses its
+        # leading space, and a part of a character is written as Latin-1.
+        self.decodes_alone = False
+
+    def notice(self, tokens: list[object], text: object) -> None:
+        """A reply shows that its tokens were decoded alone if only its text has spaces."""
+        joined = "".join(map(str, tokens))
+        if isinstance(text, str) and " " in text and joined == text.replace(" ", ""):
+            self.decodes_alone = True
 
     def checked(self, token: object) -> int:
         if type(token) is not int:
@@ -49,7 +61,20 @@ class Vocabulary:
             raise ServerError("The server gives a token with no id, bytes or text.")
         if text.startswith("bytes:\\x"):  # OpenAI's spelling of a part of a character
             return self._spelled(bytes.fromhex("".join(re.findall(r"\\x([0-9a-f]{2})", text))))
-        return self._spelled(text.encode(errors="replace"))
+        raw = text.encode(errors="replace")
+        if self._tokenizer is None or (raw in self._by_bytes and not self.decodes_alone):
+            return self._spelled(raw)
+        return self._spelled(raw, *self._lossy_spellings(text))
+
+    def _lossy_spellings(self, text: str) -> Iterator[bytes]:
+        """The other tokens that would have this text when decoded alone."""
+        spaced = f" {text}".encode(errors="replace")
+        if any(self._tokenizer.decode([n]) == text for n in self._by_bytes.get(spaced, [])):
+            yield spaced
+        if all(ord(letter) < 256 for letter in text):
+            raw = text.encode("latin-1")
+            if "\ufffd" in raw.decode(errors="replace"):
+                yield raw
 
     def spells(self, ids: list[int], text: str) -> bool:
         """Only plain letters and digits count: servers differ on spaces, on broken characters, and
@@ -61,10 +86,10 @@ class Vocabulary:
         own = (self._tokenizer.decode(part, skip_special_tokens=skip) for part, skip in ways)
         return _NOT_PLAIN.sub("", text) in (_NOT_PLAIN.sub("", way) for way in own)
 
-    def _spelled(self, raw: bytes) -> int:
+    def _spelled(self, raw: bytes, *others: bytes) -> int:
         if self._tokenizer is None:
             raise ServerError("The server gives tokens as text. Pass tokenizer= to read them.")
-        ids = self._by_bytes.get(raw, [])
+        ids = [token for own in (raw, *others) for token in self._by_bytes.get(own, [])]
         if len(ids) > 1 or not raw or "\ufffd".encode() in raw:
             raise AmbiguousError(
                 f"The server names a token only by its text, {raw.decode(errors='replace')!r}, "
