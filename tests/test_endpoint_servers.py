@@ -57,7 +57,7 @@ def test_llama_server(folder):
         agrees_and_has_the_wrong_template(url, folder)
 
 
-@pytest.mark.parametrize(("kind", "unpaired"), [("F16", [1]), ("Q4_0", []), ("Q4_0", [2])])
+@pytest.mark.parametrize(("kind", "unpaired"), [("F16", [1]), ("Q4_0", []), ("Q4_0", [1])])
 def test_a_gguf_is_judged_in_its_own_precision(folder, kind, unpaired):
     model = tiny_model("llama", hidden_size=128, head_dim=32).bfloat16()
     # It then writes only ASCII, which llama.cpp decodes in one request, and never its default EOS.

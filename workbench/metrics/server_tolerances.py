@@ -7,9 +7,10 @@ from __future__ import annotations
 ESTIMATE_MARGIN = 2.0
 # GPTQ's and AWQ's groups of 128, and FP4's inputs, lose about half a bit against blocks of 32.
 GROUPED_BITS = 3.5
-# Rounded weights are the server's own if they leave at most this share of its error. Healthy
-# Q4_0 and Q5_0 files leave 0.04 to 0.14, and those made with an importance matrix 0.68 to 0.91.
-SAME_ROUNDING = 0.5
+# Rounded weights are the server's own if its error holds this share of theirs, by regression. Q4_0
+# files with one wrong layer give 0.97 and 1.16, and healthy ones with an importance matrix 0.63 to
+# 0.70.
+SAME_ROUNDING = 0.9
 SAME_FILE_SIZE = 0.005  # relative: a GGUF file has a few small tensors that its checkpoint lacks
 # A server's error is rounding if its answers to one prompt differ by this share of it. For the
 # worst token, a healthy BF16 file gives 0.7, and a broken one 0.02.

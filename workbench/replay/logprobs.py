@@ -300,7 +300,8 @@ class _Judge:
         if runs:
             types, truth = min(runs, key=lambda pair: self.least_median(pair[1]))
             scored = self.on_weights(types, truth)
-            fits = self.least_median(truth) < st.SAME_ROUNDING * self.least_median(self.exact)
+            own, plainly = (x - self.exact.logprobs for x in (self.own, truth.logprobs))
+            fits = (own * plainly).sum() > st.SAME_ROUNDING * plainly.square().sum()
             # 8-bit inputs hide what 8-bit weights would show, and no other type has their size.
             if fits or coarsest.layers == 8 or not (scored.findings or scored.gaps):
                 return scored
