@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from benchmarks.worker_faults import planted, switched_on
-from workbench.engines.vllm.internals import is_head, platform_worker
+from workbench.engines.vllm.internals import platform_worker, role
 
 
 def _slice_fused_tensors_by_output() -> None:
@@ -28,7 +28,7 @@ class Planted(platform_worker()):  # type: ignore[misc]
             _slice_fused_tensors_by_output()
         super().load_model(*args, **kwargs)
         if switched_on() == "zeroed head":
-            for head in filter(is_head, self.get_model().modules()):
+            for head in (m for m in self.get_model().modules() if role(m) == "head"):
                 head.weight.data.zero_()
 
     def get_model(self) -> Any:

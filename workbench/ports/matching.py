@@ -19,6 +19,7 @@ from torch import nn
 from workbench.base.errors import UsageError
 from workbench.base.text import listing
 from workbench.checkpoint.weights import Weights, stored_tensors
+from workbench.engines.common.names import parent_name, same_holders
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import Alignment, row_count, row_width
 from workbench.metrics.divergence import relative_error
@@ -58,10 +59,6 @@ class Source:
 class Match:
     modules: tuple[str, ...]  # the port's
     by: str
-
-
-def _owner(weight: str) -> str:
-    return weight.rpartition(".")[0]
 
 
 class Matcher:
@@ -140,7 +137,7 @@ class Matcher:
 
     def _computes(self, name: str, piece: Piece) -> bool:
         """Whether the piece's module does just what the model's does. Weights can be tied."""
-        module, output = _owner(piece.weight), self._output(_owner(piece.weight))
+        module, output = parent_name(piece.weight), self._output(parent_name(piece.weight))
         outputs, inputs = piece.matrix(self.weights).shape
         given = [row_width(record) for record in self._records.get((module, "in"), [])]
         is_alone = sum(is_within(n, module) for n in self._matrices) == 1
@@ -154,7 +151,7 @@ class Matcher:
         self.located[name] = located
         if not all(self._computes(name, piece) for piece in located.pieces):
             return
-        modules = tuple(_owner(piece.weight) for piece in located.pieces)
+        modules = tuple(parent_name(piece.weight) for piece in located.pieces)
         if (name, "in") not in self.template.records:
             return self._take(name, modules[0], located.by)
         if len(located.channels) == self.template.width(name, "out"):
@@ -173,7 +170,7 @@ class Matcher:
         """`turned` are the model's weights that are `[inputs, outputs]`."""
         stock = self.template.trace
         given = expand(names, self.trace.sites, stock.sites)
-        free = {n: w for n, w in self.weights.items() if given.get(_owner(n)) != []}
+        free = {n: w for n, w in self.weights.items() if given.get(parent_name(n)) != []}
         linears = [n for n in stock.sites if len(self.shapes.get(f"{n}.weight", ())) == 2]
         linears = [name for name in linears if weights.has(f"{name}.weight")]
 
@@ -263,18 +260,17 @@ class Matcher:
         """
         stock = self.template.trace
         linears = [module for match in self.matches.values() for module in match.modules]
-        holders: dict[frozenset[str], list[str]] = {}
-        for module, held in _holdings(
-            (name, self._site(located.pieces[0].weight)) for name, located in self.located.items()
-        ).items():
-            if module in self.trace.sites and module not in (*given, *linears):
-                holders.setdefault(frozenset(held), []).append(module)
-        ours = _holdings((name, name) for name in self.located)
+        holders = same_holders(
+            ((name, name) for name in self.located),
+            ((name, self._site(own.pieces[0].weight)) for name, own in self.located.items()),
+        )
         whole, sound = self.template.filled(self.found), set()
         for name in (
-            n for n in stock.sites if n in ours and n not in (*self.located, *self.matches)
+            n for n in stock.sites if n in holders and n not in (*self.located, *self.matches)
         ):
-            modules = sorted(holders.get(frozenset(ours[name]), []), key=len)
+            modules = [
+                m for m in holders[name] if m in self.trace.sites and m not in (*given, *linears)
+            ]
             if modules and is_block(name):
                 numbered = [module for module in modules if module[-1].isdigit()]
                 self._take(name, (numbered or modules)[0], "the weights inside")
@@ -291,7 +287,7 @@ class Matcher:
         stock, whole = self.template.trace, self.template.filled(self.found)
         leaves: dict[tuple[str, bytes], list[str]] = {}
         for (module, io), records in self._records.items():
-            held = [w for name, w in self.weights.items() if _owner(name) == module]
+            held = [w for name, w in self.weights.items() if parent_name(name) == module]
             is_norm = self.trace.modules[module].leaf and held and all(w.ndim == 1 for w in held)
             if is_norm and module not in given:
                 row = self.read(Source((records[0].place,)))[-1]
@@ -344,13 +340,3 @@ class Matcher:
         return (
             s for s in later if s[1] == "out" and s[0] in self.located and block_of(s[0]) != own
         )
-
-
-def _holdings(places: Iterator[tuple[str, str]]) -> dict[str, set[str]]:
-    """For each module, which of the named things lie inside it."""
-    held: dict[str, set[str]] = {}
-    for name, module in places:
-        while module:
-            held.setdefault(module, set()).add(name)
-            module = _owner(module)
-    return held

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from torch import nn
 
 from workbench.base.errors import UsageError
 from workbench.base.privacy import Scrubber
@@ -14,6 +16,7 @@ from workbench.engines.task import Task
 from workbench.engines.tokens import load_tokenizer, prepare
 from workbench.runner.pair import whole_number
 from workbench.runner.sides import Side, SideLike
+from workbench.trace.reader import Trace
 
 Cell = tuple[str, int | None]  # a configuration's label, and a prompt length
 
@@ -48,13 +51,13 @@ def run_cells(
     return cells
 
 
-def label_of(side: Any) -> str:
-    if hasattr(side, "named_modules"):
+def label_of(side: SideLike) -> str:
+    if isinstance(side, nn.Module):
         return f"a live {type(side).__name__}"
-    return Scrubber().text(side.path.name if hasattr(side, "manifest") else str(side))
+    return Scrubber().text(side.path.name if isinstance(side, Trace) else str(side))
 
 
-def _named(configs: object) -> dict[str, Any]:
+def _named(configs: object) -> dict[str, SideLike]:
     if not isinstance(configs, (list, tuple, Mapping)) or not configs:
         raise UsageError("configs must be a list of sides, such as ['dtype=fp16', 'dtype=bf16'].")
     if isinstance(configs, Mapping):
@@ -66,7 +69,9 @@ def _named(configs: object) -> dict[str, Any]:
     }
 
 
-def _resized(task: Task, lengths: Any, sides: list[Side]) -> list[tuple[int, list[list[int]]]]:
+def _resized(
+    task: Task, lengths: Sequence[int], sides: list[Side]
+) -> list[tuple[int, list[list[int]]]]:
     if not hasattr(lengths, "__len__") or isinstance(lengths, str) or not len(lengths):
         raise UsageError("lengths must be a list of token counts, such as [16, 64, 256].")
     if any(side.trace is not None for side in sides):

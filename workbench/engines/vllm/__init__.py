@@ -1,1 +1,1 @@
-"""The vLLM engine. Only `internals`, `quantisation` and `standins` know a version of vLLM."""
+"""The vLLM engine. What any serving engine needs is in `engines/common`."""

@@ -8,12 +8,13 @@ import os
 import tempfile
 from collections.abc import Sequence as Many
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from workbench.base.errors import UsageError
 from workbench.base.text import listing
@@ -24,6 +25,11 @@ from workbench.checkpoint.skeleton import auto_class, keep_first_layers, stored_
 from workbench.config.conditions import BATCHING, Conditions, in_order
 from workbench.config.settings import Config
 from workbench.engines import images, tokens
+from workbench.engines.common.batches import Request
+from workbench.engines.common.counterparts import counterparts_of, with_keys
+from workbench.engines.common.passes import Passes
+from workbench.engines.common.serving import Answer, Asked
+from workbench.engines.common.sketches import Piece, joined
 from workbench.engines.devices import require_device
 from workbench.engines.sizing import fitted
 from workbench.engines.task import EngineError, Progress, Task
@@ -31,9 +37,6 @@ from workbench.engines.vllm import arguments as words
 from workbench.engines.vllm import lora, replicas, serving, standins, unapplied
 from workbench.engines.vllm.failures import first_failure
 from workbench.engines.vllm.launch import Launch
-from workbench.engines.vllm.passes import Passes
-from workbench.engines.vllm.sketches import Piece, joined
-from workbench.engines.vllm.twins import twins_of, with_keys
 from workbench.formats.registry import stored_layout, stored_settings
 from workbench.recorder.environment import describe_environment
 from workbench.recorder.facts import describe_model, with_adapter
@@ -100,13 +103,13 @@ class VllmEngine:
         self._tokenizer = tokens.load_tokenizer(self._tokenizer_name, **hub)
         # Now, before vLLM patches transformers' classes.
         self._skeleton = _skeleton(self._hf, config.trusts_code)
-        self._twins = {} if self._skeleton is None else twins_of(self._skeleton)
+        self._counterparts = {} if self._skeleton is None else counterparts_of(self._skeleton)
         self._adapter = lora.adapter_of(config, self._skeleton)
         self._prefix = getattr(self._skeleton, "base_model_prefix", "model")
 
     def run(self, task: Task, spool: Spool, progress: Progress) -> None:
         labels = [standins.LABEL] if self._standins else []
-        labels += [] if self._twins else [_OWN_NAMES]
+        labels += [] if self._counterparts else [_OWN_NAMES]
         facts = self._facts()
         processor = self._processor if any(map(images.has, task.prompts)) else None
         sequences = tokens.prepare(task, self._tokenizer, facts.config, processor)
@@ -138,11 +141,11 @@ class VllmEngine:
         options = self.config.engine_arguments().get("mm_processor_kwargs") or {}
         return images.load_processor(self.name, **self._hub, **options)
 
-    def _asked(self, sequences: list[Sequence], own: bool = True) -> list[serving.Asked]:
+    def _asked(self, sequences: list[Sequence], own: bool = True) -> list[Asked]:
         return [
-            serving.Asked(n, images.unexpanded_ids(s.prompt, self._processor), s.prompt)
+            Asked(n, images.unexpanded_ids(s.prompt, self._processor), s.prompt)
             if images.has(s.prompt)
-            else serving.Asked(n, list(s.own_ids if own else s.prompt_ids))
+            else Asked(n, list(s.own_ids if own else s.prompt_ids))
             for n, s in enumerate(sequences)
         ]
 
@@ -174,7 +177,7 @@ class VllmEngine:
     def _renamed(self, failure: Outcome) -> Outcome:
         """vLLM's transformers backend calls every base model `model`."""
         module = str(failure.module)
-        if module in self._twins or not module.startswith("model."):
+        if module in self._counterparts or not module.startswith("model."):
             return failure
         own = self._prefix + module.removeprefix("model")
         error = str(failure.error).replace(module, own)
@@ -182,7 +185,7 @@ class VllmEngine:
 
     def _load(
         self, task: Task, sequences: list[Sequence], spool: Spool, progress: Progress
-    ) -> list[serving.Answer] | None:
+    ) -> list[Answer] | None:
         """Where capture has to change a setting, the answers under the user's own come first."""
         progress("loading", 0, 1)
         launch, free = self._launch, None
@@ -206,7 +209,7 @@ class VllmEngine:
     def _conditions(self, task: Task) -> Conditions:
         return in_order(task.conditions[0]) if task.conditions else words.conditions(self.config)
 
-    def _answered(self, sequence: Sequence, answer: serving.Answer, fed: Many[int]) -> Sequence:
+    def _answered(self, sequence: Sequence, answer: Answer, fed: Many[int]) -> Sequence:
         if images.has(sequence.prompt):
             expanded = tuple(answer.prompt_ids)
             sequence = dataclasses.replace(sequence, own_ids=expanded, prompt_ids=expanded)
@@ -276,7 +279,7 @@ class VllmEngine:
             changed |= images.ALONE
         detail = dataclasses.replace(task.detail(), overrides=changed)
         spool.note(sequences=sequences, detail=detail, **ran)
-        passes = Passes(launch, self._asked, lambda: self._processor, task, conditions)
+        passes = Passes(partial(self._run_hooked, task, conditions), self._asked, task, conditions)
         sequences = passes.record(sequences, free, progress)
         pieces = [] if task.level == "logits" else launch.call("weights")
         launch.call("detach")
@@ -286,15 +289,38 @@ class VllmEngine:
             weights=joined(Piece(**piece) for rank in pieces for piece in rank),
         )
 
+    def _run_hooked(
+        self,
+        task: Task,
+        conditions: Conditions,
+        group: list[Asked],
+        requests: list[Request],
+        step: int,
+        run: int | None,
+    ) -> tuple[list[Request], int]:
+        launch, pixels = self._launch, None
+        if chat := group[0].chat:
+            launch.llm.llm_engine.reset_encoder_cache()  # or the tower would not run again
+            made, pixels = images.inputs(chat, self._processor), str(launch.scratch / "images")
+            save_file({name: tensor.contiguous().clone() for name, tensor in made.items()}, pixels)
+        launch.call("start", requests=requests, first_step=step, run=run, images=pixels)
+        serving.serve_group(launch.llm, group, task.new_tokens, conditions, scored=False)
+        # Only a rank that has the logits has scored the tokens.
+        done = max(launch.call("finish"), key=lambda rank: len(rank["requests"][0]["gaps"]))
+        return [Request(**fields) for fields in done["requests"]], done["last_step"] + 1
+
     def _describe(self, call: str, task: Task, spool: Spool) -> dict[str, Any]:
         """Put together what each rank holds. The call `attach` also hooks them."""
-        twins = self._twins
+        counterparts = self._counterparts
         with suppress(Exception):  # without the keys, modules are still matched by name and shape
-            twins = with_keys(twins, self._skeleton, self._checkpoint.folder)
+            counterparts = with_keys(counterparts, self._skeleton, self._checkpoint.folder)
         hooks = {"folder": str(spool.folder), "level": task.level, "filters": task.filters}
         each = self._launch.call(
-            call, twins=twins, prefix=self._prefix, **hooks if call == "attach" else {}
+            call,
+            counterparts=counterparts,
+            prefix=self._prefix,
+            **hooks if call == "attach" else {},
         )
         modules = {facts["name"]: Module(**facts) for rank in each for facts in rank["modules"]}
-        ordered = [modules[name] for name in {**twins, **modules} if name in modules]
+        ordered = [modules[name] for name in {**counterparts, **modules} if name in modules]
         return each[0] | {"modules": Sink(spool, task.level, task.filters).marked(ordered)}

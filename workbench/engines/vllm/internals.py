@@ -1,4 +1,4 @@
-"""What depends on the version of vLLM's layers: their classes and their attributes.
+"""What depends on the version of vLLM: its workers, its scheduler and its layers' classes.
 
 Run on 0.33, and checked against the source of 0.35's GPU worker. The hooks go on the model and
 never on the model runner, which differs between devices and releases. They rely on
@@ -7,24 +7,26 @@ never on the model runner, which differs between devices and releases. They rely
 
 from __future__ import annotations
 
-import inspect
 import os
 import traceback
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from workbench.engines.vllm.lora import base_layer
+from workbench.engines.common.layers import Place, Role
 from workbench.trace.schema import block_of
 
 REPLICA = "VLLM_WORKBENCH_REPLICA"  # of data parallelism. Executors hand on VLLM_ variables.
-_PLAIN_EXPERTS = ("CPU", "TRITON", "BATCHED_TRITON")  # the other backends reorder their weights
+_CLASSES: dict[Role, tuple[str, ...]] = {
+    "linear": ("LinearBase",),
+    "head": ("ParallelLMHead",),  # before the embedding, from which it derives
+    "embedding": ("VocabParallelEmbedding",),
+    "experts": ("MoERunnerInterface", "FusedMoE"),
+    "absent": ("PPMissingLayer", "StageMissingLayer"),
+}
 
 
 def platform_worker() -> Any:
@@ -70,139 +72,20 @@ def skip_later_layers(layers: int) -> None:
     DefaultModelLoader.get_all_weights = first
 
 
-def _is(module: nn.Module, *names: str) -> bool:
-    return any(
-        c.__name__ in names and c.__module__.startswith("vllm") for c in type(module).__mro__
-    )
-
-
-def is_linear(module: nn.Module) -> bool:
-    return _is(module, "LinearBase")
-
-
-def is_head(module: nn.Module) -> bool:
-    return _is(module, "ParallelLMHead")
-
-
-def adds_residual(module: nn.Module) -> bool:
-    """These norms take `(x, residual)`, normalise the sum, and return the sum too."""
-    kind: Any = type(module)
-    return _is(module, "RMSNorm", "GemmaRMSNorm") or _takes_residual(kind)
+def is_a(kind: type, *names: str) -> bool:
+    """Whether a class derives from one of vLLM's by these names. Releases move them about."""
+    return any(c.__name__ in names and c.__module__.startswith("vllm") for c in kind.__mro__)
 
 
 @cache
-def _takes_residual(kind: Any) -> bool:
-    return "residual" in inspect.signature(getattr(kind, "forward_native", kind.forward)).parameters
+def _role(kind: type) -> Role | None:
+    found = (role for role, names in _CLASSES.items() if is_a(kind, *names))
+    return next(found, "embedding" if issubclass(kind, nn.Embedding) else None)
 
 
-def let_hooks_fire(module: nn.Module, undo: ExitStack) -> None:
-    """Where vLLM could compile a module, its `__call__` goes straight to `forward`."""
-    if type(module).__call__ is nn.Module.__call__ or not hasattr(module, "do_not_compile"):
-        return
-    forward = module.forward
-
-    @wraps(forward)
-    def through_hooks(*args: Any, **kwargs: Any) -> Any:
-        with patch.object(module, "forward", forward):
-            return nn.Module.__call__(module, *args, **kwargs)
-
-    undo.enter_context(patch.object(module, "forward", through_hooks))
-
-
-def uses_transformers_code(model: nn.Module) -> bool:
-    """Such a model keeps transformers' `[1, tokens, ...]` shapes, under the prefix `model`."""
-    return ".models.transformers" in type(model).__module__
-
-
-def leaves_sum_unreduced(module: nn.Module) -> bool:
-    if is_linear(module):
-        return getattr(module, "tp_size", 1) > 1 and not getattr(module, "reduce_results", True)
-    mixture = getattr(module._modules.get("experts"), "moe_config", None)
-    return bool(getattr(mixture, "skip_final_all_reduce", False))
-
-
-def input_pieces(linear: Any) -> int:
-    """Into how many shards a linear's input is cut."""
-    return int(linear.input_size // getattr(linear, "input_size_per_partition", linear.input_size))
-
-
-def output_parts(linear: Any) -> list[tuple[int, int]]:
-    """The local width of each fused part of a linear's output, and its number of shards."""
-    ranks = getattr(linear, "tp_size", 1) if _is(linear, "ColumnParallelLinear") else 1
-    widths = getattr(linear, "output_partition_sizes", [linear.output_size])
-    if getattr(linear, "gather_output", False):
-        return [(width * ranks, 1) for width in widths]
-    copies = getattr(linear, "num_kv_head_replicas", 1)
-    return [(width, ranks // (copies if part else 1)) for part, width in enumerate(widths)]
-
-
-def head_is_plain(model: nn.Module) -> bool:
-    """Whether the logits are the head's own output, with no cap or scale on top."""
-    processors = (module for module in model.modules() if _is(module, "LogitsProcessor"))
-    return all(getattr(p, "soft_cap", None) is None and p.scale == 1 for p in processors)
-
-
-def is_embedding(module: nn.Module) -> bool:
-    is_table = _is(module, "VocabParallelEmbedding") or isinstance(module, nn.Embedding)
-    return is_table and not is_head(module)
-
-
-def vocabulary_rows(module: Any) -> range | None:
-    """The token ids whose rows this rank's embedding or head holds, ahead of its padding."""
-    held = getattr(module, "shard_indices", None)
-    return held and range(held.org_vocab_start_index, held.org_vocab_end_index)
-
-
-def linear_size(linear: Any) -> tuple[int, int]:
-    """Its outputs and inputs over all ranks, with a copied KV head counted once."""
-    return sum(width * count for width, count in output_parts(linear)), linear.input_size
-
-
-def expands_cache(model: nn.Module) -> set[nn.Module]:
-    """The linears that latent attention applies to cached tokens, or folds into its queries."""
-    cores = (module for module in model.modules() if hasattr(module, "attn_backend"))
-    children = (base_layer(child) for core in cores for child in core.children())
-    return set(filter(is_linear, children))
-
-
-def packed_modules(model: nn.Module) -> dict[str, list[str]]:
-    """The parts of each fused projection, by name."""
-    lists = (getattr(module, "packed_modules_mapping", None) or {} for module in model.modules())
-    return {name: list(parts) for own in lists for name, parts in own.items()}
-
-
-def destination(model: nn.Module, key: str) -> tuple[nn.Module, int]:
-    """The innermost module that the loader hands a checkpoint's tensor to, and how many parts of
-    its name are left over there. Each module on the way may rename the rest.
-    """
-    while True:
-        if mapper := getattr(model, "hf_to_vllm_mapper", None):
-            key = mapper._map_name(key) or key
-        head, _, rest = key.partition(".")
-        child = model._modules.get(head)
-        if child is None or is_mixture(model):
-            return model, key.count(".") + 1
-        model, key = child, rest
-
-
-def is_absent(module: nn.Module) -> bool:
-    """A placeholder: for another stage's layer, or for a tower that was switched off."""
-    return _is(module, "PPMissingLayer", "StageMissingLayer")
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a worker is. A trace numbers its ranks by replica, then stage, then rank."""
-
-    rank: int  # of tensor parallelism
-    ranks: int
-    stage: int
-    stages: int
-    replica: int
-
-    @property
-    def in_trace(self) -> int:
-        return (self.replica * self.stages + self.stage) * self.ranks + self.rank
+def role(module: nn.Module) -> Role | None:
+    kind: type = type(module)
+    return _role(kind)
 
 
 def place() -> Place:
@@ -217,73 +100,3 @@ def summed_over_ranks(partial: torch.Tensor) -> torch.Tensor:
     from vllm.distributed import tensor_model_parallel_all_reduce
 
     return tensor_model_parallel_all_reduce(partial.clone(memory_format=torch.contiguous_format))
-
-
-def is_mixture(module: nn.Module) -> bool:
-    return _is(module, "MoERunnerInterface", "FusedMoE")
-
-
-def can_be_tapped(mixture: nn.Module) -> bool:
-    """Earlier releases have no router of its own to listen to."""
-    return hasattr(mixture, "router") and hasattr(mixture, "_forward_impl")
-
-
-def shows_routes(mixture: Any) -> bool:
-    """A monolithic kernel routes by itself, and sequence parallelism deals the tokens out."""
-    return can_be_tapped(mixture) and not (
-        mixture.is_monolithic or mixture.moe_config.is_sequence_parallel
-    )
-
-
-def mixture_width(mixture: Any) -> int:
-    return int(mixture.moe_config.hidden_dim_unpadded)
-
-
-def mixture_is_reduced(mixture: Any) -> bool:
-    config = mixture.moe_config
-    return bool(mixture._fused_output_is_reduced or config.tp_size == config.ep_size == 1)
-
-
-def own_rows(gathered: int, own: int) -> slice:
-    """Under data parallelism, a router may be handed every replica's tokens."""
-    if gathered == own:
-        return slice(None)
-    from vllm.forward_context import get_forward_context
-
-    sizes = get_forward_context().dp_metadata.num_tokens_across_dp_cpu
-    start = int(sizes[: place().replica].sum())
-    return slice(start, start + own)
-
-
-def _own_experts(mixture: Any) -> list[int] | None:
-    """In the order in which this rank holds them. None where load balancing moves them about."""
-    if not can_be_tapped(mixture) or getattr(mixture.router, "eplb_state", None):
-        return None
-    count = mixture.moe_config.num_experts
-    local = range(count) if mixture.expert_map is None else mixture.expert_map[:count].tolist()
-    return sorted((expert for expert in range(count) if local[expert] >= 0), key=local.__getitem__)
-
-
-def expert_ranks(module: Any) -> tuple[int, ...]:
-    """A collective: the trace's rank that holds each expert, under expert parallelism."""
-    own = _own_experts(module) if is_mixture(module) else None
-    if own is None or module.moe_config.ep_size == 1:
-        return ()
-    from vllm.distributed import get_ep_group
-
-    group = get_ep_group()
-    each: list[Any] = [None] * group.world_size
-    torch.distributed.all_gather_object(each, (place().in_trace, own), group.cpu_group)
-    holders = {expert: rank for rank, experts in each for expert in experts}
-    return tuple(holders[expert] for expert in sorted(holders))
-
-
-def plain_experts(mixture: Any) -> tuple[torch.Tensor, torch.Tensor, list[int], int] | None:
-    """`[experts, outputs, inputs]` of the first and the second product, the experts' numbers, and
-    which shard of each this is. None unless they are dense, and in the checkpoint's order.
-    """
-    own, held = _own_experts(mixture), getattr(mixture, "routed_experts", None)
-    backend = getattr(getattr(held, "quant_method", None), "unquantized_backend", None)
-    if own is None or held is None or getattr(backend, "name", None) not in _PLAIN_EXPERTS:
-        return None
-    return held.w13_weight, held.w2_weight, own, mixture.moe_config.tp_rank

@@ -14,6 +14,7 @@ from workbench.checkpoint.adapter import Adapter
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
+from workbench.engines.common.serving import Answer, Asked
 from workbench.engines.memory import require_memory
 from workbench.engines.vllm import arguments as words
 from workbench.engines.vllm import internals, lora, replicas, serving, standins
@@ -79,10 +80,10 @@ class Launch:
     def apart(
         self,
         arguments: dict[str, Any],
-        prompts: list[serving.Asked],
+        prompts: list[Asked],
         new_tokens: int,
         conditions: Sequence[str],
-    ) -> list[serving.Answer]:
+    ) -> list[Answer]:
         """Serve them from another engine, in a process that ends."""
         answer = self.scratch / "unhooked.json"
         request = {"arguments": arguments, "prompts": prompts, "new_tokens": new_tokens}
@@ -97,7 +98,7 @@ class Launch:
             raise RuntimeError(
                 f"Under its own settings, vLLM ended with status {ended.returncode}."
             )
-        return [serving.Answer(*fields) for fields in json.loads(answer.read_text())]
+        return [Answer(*fields) for fields in json.loads(answer.read_text())]
 
     def require_settings(self) -> None:
         """vLLM falls back to another kernel with only a warning."""

@@ -56,7 +56,7 @@ def _own_cores(module: nn.Module) -> list[Any]:
 def _kernel(module: nn.Module) -> Any:
     """The kernel, or the method or scheme where that calls operations itself."""
     method = _method(module)
-    if method is None or not (internals.is_linear(module) or internals.is_head(module)):
+    if method is None or internals.role(module) not in ("linear", "head"):
         return None
     holders = (method, getattr(method, "scheme", None), getattr(module, "scheme", None))
     kernels = (getattr(holder, name, None) for holder in holders for name in _KERNEL_ATTRIBUTES)
@@ -87,7 +87,7 @@ def rounds_to_tf32(model: nn.Module) -> bool:
     Triton's kernels, for attention, experts and recurrent layers, have a switch of their own.
     """
     has_triton = any("triton" in name for name in attention_backends(model)) or any(
-        internals.is_mixture(module) or hasattr(module, "get_state_shape")
+        internals.role(module) == "experts" or hasattr(module, "get_state_shape")
         for module in model.modules()
     )
     return tf32_is_on() or (has_triton and os.environ.get("TRITON_F32_DEFAULT") != "ieee")

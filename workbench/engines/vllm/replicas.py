@@ -48,7 +48,7 @@ def replica_environment(config: Config, replica: int, folder: Path) -> dict[str,
 
 
 def joint_environment(config: Config, replica: int, port: str) -> dict[str, str]:
-    """For a mixture, whose experts are dealt out over all replicas. Others share nothing."""
+    """For an MoE, whose experts are dealt out over all replicas. Dense models share nothing."""
     return {
         "VLLM_DP_SIZE": str(replicas(config)),
         "VLLM_DP_RANK": str(replica),

@@ -13,39 +13,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 from workbench.config.conditions import BATCHING, CHUNKED_PREFILL, PREFIX_CACHE, in_order, wave
 from workbench.engines import images
+from workbench.engines.common.serving import (
+    CANDIDATES,
+    Answer,
+    Asked,
+    chunk_size,
+    prefixes,
+    serve_in_groups,
+)
 from workbench.engines.vllm import internals, lora
 from workbench.engines.vllm.failures import first_failure, save_failure
-from workbench.recorder.logprobs import Best
 
 TAG = "workbench"  # among a request's extra arguments: the number of its prompt
-_CANDIDATES = 8  # of the likeliest tokens
-_CHUNK = 48  # tokens. No block size divides it, so that chunks end inside blocks.
-
-
-class Asked(NamedTuple):
-    prompt: int
-    ids: list[int]  # with a placeholder for each image
-    chat: Any = None  # that holds those
-    cached: int | None = None  # tokens to put in the prefix cache first; by default, all that fit
-
-
-class Answer(NamedTuple):
-    prompt_ids: list[int]  # as vLLM expanded them
-    ids: list[int]
-    best: list[Best]
-    cached: int  # tokens that came from the prefix cache
-    conditions: Sequence[str]  # that it really met
-
-
-def groups(prompts: list[Asked], conditions: Sequence[str]) -> list[list[Asked]]:
-    """Those that run together. An image's tower runs before its step, so that prompt is alone."""
-    together = [asked for asked in prompts if BATCHING in conditions and not asked.chat]
-    return [together] * bool(together) + [[asked] for asked in prompts if asked not in together]
 
 
 @contextmanager
@@ -57,8 +41,7 @@ def _budget(llm: Any, group: list[Asked], chunked: bool) -> Iterator[int]:
         yield own
         return
     drafts = getattr(config.speculative_config, "num_speculative_tokens", 0)
-    longest = max(len(asked.ids) for asked in group)
-    chunk = max(min(_CHUNK, (longest + 1) // 2), len(group) * (1 + drafts))
+    chunk = chunk_size(group, drafts)
     if getattr(scheduler, "need_mamba_block_aligned_split", False):
         chunk += config.cache_config.block_size
     with patch.object(scheduler, "max_num_scheduled_tokens", min(chunk, own)):
@@ -74,7 +57,7 @@ def _run(llm: Any, group: list[Asked], salt: str, tokens: int, scored: bool) -> 
     for step in count():
         for asked in (asked for arrival, asked in waiting if arrival == step):
             greedy = SamplingParams(
-                logprobs=(_CANDIDATES if most < 0 else min(_CANDIDATES, most)) if scored else None,
+                logprobs=(CANDIDATES if most < 0 else min(CANDIDATES, most)) if scored else None,
                 temperature=0,
                 max_tokens=tokens,
                 ignore_eos=True,
@@ -98,14 +81,16 @@ def serve_group(
     llm: Any, group: list[Asked], new_tokens: int, conditions: Sequence[str], scored: bool = True
 ) -> list[Answer]:
     """For each prompt, the greedy tokens and the best candidates for each."""
-    config, salt, prefixes = llm.llm_engine.vllm_config, uuid.uuid4().hex, []
-    if PREFIX_CACHE in conditions and config.cache_config.enable_prefix_caching:
-        block = config.cache_config.block_size
-        for asked in (asked for asked in group if not asked.chat):
-            size = (len(asked.ids) - 1) // block * block if asked.cached is None else asked.cached
-            prefixes += [asked._replace(ids=asked.ids[:size])] if size else []
+    config, salt = llm.llm_engine.vllm_config, uuid.uuid4().hex
+    caches = PREFIX_CACHE in conditions and config.cache_config.enable_prefix_caching
     with _budget(llm, group, CHUNKED_PREFILL in conditions and not group[0].chat) as budget:
-        _run(llm, prefixes, salt, 1, scored=False)
+        _run(
+            llm,
+            prefixes(group, config.cache_config.block_size) if caches else [],
+            salt,
+            1,
+            scored=False,
+        )
         outputs = _run(llm, group, salt, max(new_tokens, 1), scored)
     answers = []
     for output in outputs:
@@ -128,11 +113,9 @@ def serve_group(
 def serve(
     llm: Any, prompts: list[Asked], new_tokens: int, conditions: Sequence[str]
 ) -> list[Answer]:
-    answers: dict[int, Answer] = {}
-    for group in groups(prompts, conditions):
-        served = serve_group(llm, group, new_tokens, conditions)
-        answers |= {asked.prompt: answer for asked, answer in zip(group, served)}
-    return [answers[asked.prompt] for asked in prompts]
+    return serve_in_groups(
+        prompts, conditions, lambda group: serve_group(llm, group, new_tokens, conditions)
+    )
 
 
 def main(answer: Path) -> None:

@@ -18,13 +18,15 @@ import torch
 from workbench.base.errors import one_line
 from workbench.base.text import dtype_name
 from workbench.config.selection import Filters
+from workbench.engines.common.batches import Request
+from workbench.engines.common.capture import RankCapture
+from workbench.engines.common.counterparts import Counterpart, own_counterparts
+from workbench.engines.common.matching import describe_matches, match_modules
+from workbench.engines.common.sketches import Piece, in_use, sketch_pieces
 from workbench.engines.vllm import internals, lora, quantisation, standins
-from workbench.engines.vllm.capture import RankCapture
 from workbench.engines.vllm.failures import save_failure
-from workbench.engines.vllm.mapping import describe_matches, match_modules
-from workbench.engines.vllm.sketches import Piece, in_use, sketch_pieces
-from workbench.engines.vllm.steps import Request, Steps
-from workbench.engines.vllm.twins import Twin, own_twins
+from workbench.engines.vllm.layers import VllmLayers
+from workbench.engines.vllm.steps import Steps
 from workbench.recorder.sink import Sink
 from workbench.trace.spool import Spool
 
@@ -84,23 +86,25 @@ class Worker(_Base):  # type: ignore[misc]
             self._failed(error, loaded=True)
             return json.dumps({"error": one_line(error)})
 
-    def _describe(self, twins: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def _describe(self, counterparts: dict[str, Any], prefix: str) -> dict[str, Any]:
         model = self.get_model()
+        layers = self._layers = VllmLayers(model)
+        given = {name: Counterpart.from_json(fields) for name, fields in counterparts.items()}
         with lora.unwrapped(model) as wrappers:
-            self._twins = {name: Twin(**twin) for name, twin in twins.items()} or own_twins(model)
-            matches = match_modules(model, self._twins, prefix)
+            self._counterparts = given or own_counterparts(layers)
+            matches = match_modules(layers, self._counterparts, prefix)
         self._matches = [replace(match, wrapper=wrappers.get(match.module)) for match in matches]
         return {
-            "modules": describe_matches(model, self._matches, self._twins),
+            "modules": describe_matches(layers, self._matches, self._counterparts),
             "effective": self._settings(),
             "labels": list(getattr(model, "workbench_labels", ())),
         }
 
     def _attach(self, folder: str, level: str, filters: Filters, **names: Any) -> dict[str, Any]:
-        model, place, facts = self.get_model(), internals.place(), self._describe(**names)
-        sink = Sink(Spool(Path(folder), place.in_trace), level, filters)
-        capture = RankCapture(model, self._matches, self._twins, sink)
-        self._steps = Steps(model, capture, self.vllm_config.speculative_config is not None)
+        model, facts, layers = self.get_model(), self._describe(**names), self._layers
+        sink = Sink(Spool(Path(folder), layers.place.in_trace), level, filters)
+        capture = RankCapture(layers, self._matches, self._counterparts, sink)
+        self._steps = Steps(layers, capture, self.vllm_config.speculative_config is not None)
         self._unfused = quantisation.unfuse_input_rounding(model)
         return facts | {
             "overrides": {"input rounding": "not fused with activations"} if self._unfused else {},
@@ -110,11 +114,11 @@ class Worker(_Base):  # type: ignore[misc]
     def _weights(self) -> list[Piece]:
         """Ask after the passes, which show what this stage of a pipeline uses."""
         assert self._steps is not None
-        place, matches = internals.place(), self._matches
-        if place.stages > 1:
+        matches = self._matches
+        if self._layers.place.stages > 1:
             matches = in_use(matches, self._steps.capture.called)
         with torch.no_grad():
-            return list(sketch_pieces(matches, self._twins, place.rank, place.ranks))
+            return list(sketch_pieces(self._layers, matches, self._counterparts))
 
     def _drafts(self) -> int:
         """How many tokens were drafted since this was last asked."""

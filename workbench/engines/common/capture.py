@@ -1,7 +1,8 @@
-"""Hooks inside one rank of vLLM. They record in the transformers model's names and shapes.
+"""Hooks inside one rank of a serving engine, which record in transformers' names and shapes.
 
 Fused projections are split, the separate residual is added back, partial sums are completed and
-padded rows are dropped, so that the rest of the workbench sees an ordinary trace.
+padded rows are dropped, so that the rest of the workbench sees an ordinary trace. For each forward
+pass the engine calls `begin`, then `pause` and `keep_logits` if it has the logits, then `end`.
 """
 
 from __future__ import annotations
@@ -11,27 +12,27 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
 
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from workbench.engines.vllm import internals
-from workbench.engines.vllm.mapping import Match
-from workbench.engines.vllm.mixtures import MixtureTap
-from workbench.engines.vllm.residual import Stream
-from workbench.engines.vllm.twins import Twin
+from workbench.engines.common.counterparts import Counterpart
+from workbench.engines.common.layers import Io, Layers
+from workbench.engines.common.matching import Match
+from workbench.engines.common.names import parent_name
+from workbench.engines.common.residual import Stream
 from workbench.recorder.layout import Split, inherited_shard, token_axes
 from workbench.recorder.sink import Earlier, Sink, Site
 from workbench.trace.schema import PRIMARY, ROOT, Shard, Step, block_of, is_block
 
-_Io = Literal["in", "out"]
 _STAGE_RECORDS = 2**20  # more than one stage of a pipeline makes in a step
 
 
 @dataclass
 class _Call:
+    """A call of a module that has begun and has not returned."""
+
     match: Match
     width: int | None  # of its input
     splits: list[Split] = field(default_factory=list)
@@ -47,17 +48,17 @@ def floats(values: object) -> list[torch.Tensor]:
 
 class RankCapture:
     def __init__(
-        self, model: nn.Module, matches: list[Match], twins: dict[str, Twin], sink: Sink
+        self, layers: Layers, matches: list[Match], counterparts: dict[str, Counterpart], sink: Sink
     ) -> None:
-        self._sink, self.spool, self._twins = sink, sink.spool, twins
-        self._place, self._batched = internals.place(), internals.uses_transformers_code(model)
+        self._sink, self.spool, self._counterparts = sink, sink.spool, counterparts
+        self._layers, self._place, self._batched = layers, layers.place, layers.has_batch_axis()
         self._head = next((m.names[0] for m in matches if m.kind == "head"), None)
         self._parents = {m.names[0] for m in matches if m.kind in ("parent", "router")}
-        self._on_cache = internals.expands_cache(model)
+        self._on_cache = layers.cache_readers()
         place, scale = self._place, self.spool.folder / "scale"
         self._stream = Stream(
             scale.with_suffix(f".{place.in_trace - place.ranks}") if place.stage else None,
-            scale.with_suffix(f".{place.in_trace}") if place.stage < place.stages - 1 else None,
+            scale.with_suffix(f".{place.in_trace}") if not place.has_logits else None,
         )
         self._stack: list[_Call] = []
         self._calls: Counter[str] = Counter()  # in this pass
@@ -77,13 +78,15 @@ class RankCapture:
     def _hook(self, match: Match) -> None:
         module, name = match.module, match.names[0]
         if match.kind == "experts":
-            if internals.shows_routes(module):
-                tap = MixtureTap(module, name, self._twins, self._record, lambda: self._is_on)
-                tap.attach(self._undo)
+            if self._layers.shows_routes(module):
+                tap = self._layers.tap_experts(
+                    module, name, self._counterparts, self._record, lambda: self._is_on
+                )
+                self._undo.push(tap)
         elif match.kind not in ("head", "other"):
             module = match.wrapper or module
             if block_of(name)[1] is not None:
-                internals.let_hooks_fire(module, self._undo)
+                self._layers.let_hooks_fire(module, self._undo)
             enter, leave = partial(self._enter, match), partial(self._leave, match)
             before = module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
             self._undo.callback(before.remove)
@@ -97,6 +100,7 @@ class RankCapture:
         return self._stack[-1].match.names[0] if self._stack else None
 
     def expect_images(self, file: str | None) -> None:
+        """`file` holds the image inputs of the next request, if it has any."""
         self._calls.clear()
         self._early = None if file is None else []
         if file is not None and self.spool.rank == 0:
@@ -106,6 +110,7 @@ class RankCapture:
             ]
 
     def begin(self, steps: dict[int, Step], run: int, padded: int) -> None:
+        """`steps` are keyed by their first row. `padded` counts all rows of the pass."""
         first, place = next(iter(steps.values())), self._place
         self._steps, self._run, self._padded, self._is_on = steps, run, padded, True
         self._reads_cache = any(step.streams["decoder"].position[0] for step in steps.values())
@@ -147,31 +152,34 @@ class RankCapture:
         self.spool.flush()
 
     def _wants(self, match: Match) -> bool:
-        if self._twins[match.names[0]].sees_images:
+        if self._counterparts[match.names[0]].sees_images:
             return self._early is not None
         # An attention core may call a linear on cached tokens too, which are not this step's rows.
         return self._is_on and not (self._reads_cache and match.module in self._on_cache)
 
-    def _enter(self, match: Match, called: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(
+        self, match: Match, called: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         if not self._wants(match):
             return
         module, given = match.module, floats([*args, *kwargs.values()])
         value, shard = (given[0] if given else None), None
         if match.kind == "norm" and value is not None:
-            adds = internals.adds_residual(module) and len(given) > 1
+            adds = self._layers.adds_residual(module) and len(given) > 1
             self._decide(adds)
             for outer in self._stack if adds else ():
                 outer.separate_residual = True
-            if internals.adds_residual(module) and (adds or is_block(self.running or ROOT)):
+            if self._layers.adds_residual(module) and (adds or is_block(self.running or ROOT)):
                 value = self._stream.enter(match.own, value, given[1] if adds else None)
                 self._block_input(value)
-        elif internals.is_linear(module):
+        elif self._layers.role(module) == "linear":
             self._decide(False)
-            shard = self._shard(internals.input_pieces(module))
+            shard = self._shard(self._layers.linear(module).input_shards)
         elif match.kind != "router":
             value = None  # a parent's input is its caller's last value, and a function's may differ
-        for name in match.names if value is not None else ():
-            self._record(name, "in", value, shard=shard, inherit=match.kind == "norm")
+        if value is not None:
+            for name in match.names:
+                self._record(name, "in", value, shard=shard, inherit=match.kind == "norm")
         for outer in self._stack[-1:]:
             outer.has_called = True
         self._stack.append(_Call(match, given[0].shape[-1] if given else None))
@@ -180,7 +188,7 @@ class RankCapture:
         """An image's features are put into the stream between blocks, which is not their doing."""
         name = self.running or ROOT
         is_first = is_block(name) and not self._stack[-1].has_called
-        if is_first and self._early is not None and not self._twins[name].sees_images:
+        if is_first and self._early is not None and not self._counterparts[name].sees_images:
             self._record(name, "in", stream)
 
     def _leave(self, match: Match, called: nn.Module, args: object, output: object) -> None:
@@ -188,15 +196,15 @@ class RankCapture:
             return
         module = match.module
         call, values, name = self._stack.pop(), floats(output), match.names[0]
-        if values and (internals.leaves_sum_unreduced(module) or call.unreduced):
+        if values and (self._layers.leaves_sum_unreduced(module) or call.unreduced):
             if self._stack and match.kind == "linear":
                 self._stack[-1].unreduced = not is_block(str(self.running))
-            values = [internals.summed_over_ranks(values[0]), *values[1:]]
+            values = [self._layers.summed_over_ranks(values[0]), *values[1:]]
         if not values:
             pass
         elif match.kind == "router":
-            if slot := self._twins[name].slots.get("logits"):
-                is_linear = internals.is_linear(module)
+            if slot := self._counterparts[name].slots.get("logits"):
+                is_linear = self._layers.role(module) == "linear"
                 self._record(name, "out", _biased(values) if is_linear else values[0], slot)
         elif match.kind == "linear":
             self._linear_output(match, module, _biased(values))
@@ -231,16 +239,16 @@ class RankCapture:
             keep(has_two)
 
     def _decide(self, separate: bool) -> None:
+        """Record the last block's output, now that it is known whether its residual is apart."""
         keep, self._undecided = self._undecided, None
         if keep is not None:
             keep(separate)
 
     def _shard(self, count: int, segments: tuple[int, ...] = ()) -> Shard | None:
-        index = self._place.rank * count // self._place.ranks
-        return Shard(2, index, count, segments) if count > 1 else None
+        return Shard(2, self._place.shard(count), count, segments) if count > 1 else None
 
     def _linear_output(self, match: Match, linear: nn.Module, value: torch.Tensor) -> None:
-        parts = internals.output_parts(linear)
+        parts = self._layers.linear(linear).parts
         widths, counts = zip(*parts)
         if self._stack:
             shards = [(width, self._shard(count)) for width, count in parts]
@@ -255,15 +263,15 @@ class RankCapture:
     def _record(
         self,
         name: str,
-        io: _Io,
-        value: Any,
+        io: Io,
+        value: torch.Tensor,
         slot: str = PRIMARY,
         *,
         shard: Shard | None = None,
         inherit: bool = False,
         number: int | None = None,
     ) -> None:
-        if self._twins[name].sees_images:
+        if self._counterparts[name].sees_images:
             return self._record_patches(name, io, value, shard, inherit)
         value = value if self._batched and value.ndim > 2 else value[None]
         axes = token_axes(value, (1, self._padded)) if self._batched else (0, 1)
@@ -275,7 +283,7 @@ class RankCapture:
             self._keep(name, io, rows, slot, axes, shard, number)
 
     def _record_patches(
-        self, name: str, io: _Io, value: torch.Tensor, shard: Shard | None, inherit: bool
+        self, name: str, io: Io, value: torch.Tensor, shard: Shard | None, inherit: bool
     ) -> None:
         assert self._early is not None
         if not (inherit and self._stack and self._stack[-1].splits):  # its shard is not known
@@ -284,14 +292,14 @@ class RankCapture:
             self._early.append((value, site))
 
     def _owner(self, name: str) -> str:
-        while name and (name := name.rpartition(".")[0]) not in self._parents:
+        while name and (name := parent_name(name)) not in self._parents:
             pass
         return name
 
     def _keep(
         self,
         name: str,
-        io: _Io,
+        io: Io,
         value: torch.Tensor,
         slot: str = PRIMARY,
         axes: tuple[int, ...] = (0, 1),
@@ -299,7 +307,9 @@ class RankCapture:
         number: int | None = None,
         earlier: Earlier | None = None,
     ) -> Earlier | None:
-        is_routing = self._twins[name].kind == "router"  # its choices come after its linear's call
+        is_routing = (
+            self._counterparts[name].kind == "router"
+        )  # its choices come after its linear's call
         number = 0 if is_routing else self._calls[name] if number is None else number
         parent = ROOT if is_block(name) and io == "in" else self._owner(name) if name else None
         site = (name, number, io, slot, parent, "decoder", axes, shard)

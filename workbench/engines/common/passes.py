@@ -1,33 +1,31 @@
-"""Send a task's prompts through a hooked vLLM, with their tokens forced."""
+"""Send a task's prompts through an engine whose ranks are hooked, with their tokens forced."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from safetensors.torch import save_file
 
 from workbench.config.conditions import Conditions
-from workbench.engines import images
+from workbench.engines.common.batches import Request
+from workbench.engines.common.serving import Answer, Asked, groups
 from workbench.engines.task import Progress, Task
-from workbench.engines.vllm import serving
-from workbench.engines.vllm.launch import Launch
-from workbench.engines.vllm.steps import Request
 from workbench.trace.schema import Sequence
+
+# Runs one group of requests, given the number of its first step and which repeat it is; with None
+# for that, nothing is recorded. Gives the requests as the ranks left them, and the next step.
+RunGroup = Callable[[list[Asked], list[Request], int, int | None], tuple[list[Request], int]]
 
 
 @dataclass
 class Passes:
-    launch: Launch
-    asked: Callable[[list[Sequence], bool], list[serving.Asked]]  # with their own ids, or those fed
-    processor: Callable[[], Any]
+    run_group: RunGroup
+    asked: Callable[[list[Sequence], bool], list[Asked]]  # with their own ids, or with those fed
     task: Task
     conditions: Conditions
 
     def record(
-        self, sequences: list[Sequence], free: list[serving.Answer], progress: Progress
+        self, sequences: list[Sequence], free: list[Answer], progress: Progress
     ) -> list[Sequence]:
         """The sequences, with how far the captured engine is from the answers without hooks."""
         self._sequences, self._free = sequences, free
@@ -50,37 +48,22 @@ class Passes:
         ]
 
     def _all(self, run: int | None, progress: Progress) -> dict[int, Request]:
-        """With no `run`, on their own tokens, and nothing is kept."""
+        """With no `run`, each prompt is fed its own tokens, and nothing is recorded."""
         asked, seen, step = self.asked(self._sequences, run is None), dict[int, Request](), 0
         # Capture has to record a prefix itself, and so must know how much of it will be hit.
         asked = [
             one._replace(cached=min(a.cached, len(one.ids) - 1))
             for one, a in zip(asked, self._free)
         ]
-        groups = serving.groups(asked, self.conditions)
-        for number, group in enumerate(groups):
-            progress("recording" if run is not None else "checking", number, len(groups))
+        batches = groups(asked, self.conditions)
+        for number, group in enumerate(batches):
+            progress("recording" if run is not None else "checking", number, len(batches))
             requests = [self._request(one.prompt, run is None) for one in group]
-            pixels = self._pixels(group[0].chat) if group[0].chat else None
-            self.launch.call("start", requests=requests, first_step=step, run=run, images=pixels)
-            serving.serve_group(
-                self.launch.llm, group, self.task.new_tokens, self.conditions, False
-            )
-            ranks = self.launch.call("finish")
-            done = max(
-                ranks, key=lambda rank: len(rank["requests"][0]["gaps"])
-            )  # it has the logits
-            seen |= {fields["prompt"]: Request(**fields) for fields in done["requests"]}
-            step = done["last_step"] + 1
+            done, step = self.run_group(group, requests, step, run)
+            seen |= {request.prompt: request for request in done}
         return seen
 
     def _request(self, index: int, own: bool) -> Request:
         s = self._sequences[index]
         ids, forced = (s.own_ids, s.free_ids) if own else (s.prompt_ids, s.fed_ids)
         return Request(index, list(ids), list(forced), self._free[index].best)
-
-    def _pixels(self, chat: Any) -> str:
-        self.launch.llm.llm_engine.reset_encoder_cache()  # or the tower would not run again
-        made, file = images.inputs(chat, self.processor()), self.launch.scratch / "images"
-        save_file({name: tensor.contiguous().clone() for name, tensor in made.items()}, file)
-        return str(file)

@@ -1,4 +1,4 @@
-"""vLLM carries the residual stream beside the hidden state. transformers has only their sum."""
+"""A serving engine carries the residual beside the hidden state. transformers has their sum."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ _PROPORTIONAL = 0.01  # relative: more than a 16-bit rounding, and less than any
 
 
 class Stream:
-    """Some models scale the stream down, to keep float16 in range, and their norms undo that. The
-    factor is read from the values. To divide by it hides nothing: the replay still has to get from
-    each recorded value to the next.
+    """Adds the two together, in transformers' scale.
+
+    Some models scale the stream down to keep float16 in range, and their norms undo that. The
+    factor is read from the values. Dividing by it hides no fault, since the replay still has to get
+    from each recorded value to the next.
     """
 
     def __init__(self, earlier: Path | None, own: Path | None) -> None:

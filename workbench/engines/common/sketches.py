@@ -1,4 +1,4 @@
-"""Sketch the weights as vLLM holds them, under their transformers names and in that layout.
+"""Sketch the weights as a serving engine holds them, in transformers' names and layout.
 
 A sketch is linear, so each rank sketches its own pieces and those are added up. A weight that a
 kernel has repacked is left out, and is judged only by what it computes.
@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from workbench.base.text import dtype_name
-from workbench.engines.vllm import internals, quantisation
-from workbench.engines.vllm.mapping import Match
-from workbench.engines.vllm.twins import Twin
+from workbench.engines.common.counterparts import Counterpart
+from workbench.engines.common.layers import Experts, Layers
+from workbench.engines.common.matching import Match
 from workbench.trace.schema import Sketch
 from workbench.trace.sketch import project_piece
 
@@ -25,6 +25,8 @@ _Held = tuple[str, str, torch.Tensor, tuple[int, ...]]  # module, tensor's name,
 
 @dataclass(frozen=True)
 class Piece:
+    """The sketch of one rank's rectangle of a weight. `corner` is its first index in the whole."""
+
     weight: str
     dtype: str
     shape: list[int]  # of the whole
@@ -33,17 +35,18 @@ class Piece:
     values: list[float]
 
 
-def _linear(match: Match, twins: dict[str, Twin], rank: int, ranks: int) -> Iterator[_Held]:
+def _linear(layers: Layers, match: Match, counterparts: dict[str, Counterpart]) -> Iterator[_Held]:
     linear: Any = match.module
-    parts, start, within = internals.output_parts(linear), 0, 0
+    layout, place, start, within = layers.linear(linear), layers.place, 0, 0
+    parts = layout.parts
     weight, bias = linear.weight, getattr(linear, "bias", None)
     if weight.ndim != 2 or len(weight) != sum(width for width, _ in parts):
         return
-    column = rank * internals.input_pieces(linear) // ranks * weight.shape[1]
+    column = place.shard(layout.input_shards) * weight.shape[1]
     for index, (width, count) in enumerate(parts):
         name = match.names[index if len(match.names) > 1 else 0]
-        row, rows = within + rank * count // ranks * width, slice(start, start + width)
-        if twins[name].transposed:
+        row, rows = within + place.shard(count) * width, slice(start, start + width)
+        if counterparts[name].transposed:
             yield name, "weight", weight[rows].T, (column, row)
         else:
             yield name, "weight", weight[rows], (row, column)
@@ -52,39 +55,37 @@ def _linear(match: Match, twins: dict[str, Twin], rank: int, ranks: int) -> Iter
         start, within = start + width, within + width * count * (len(match.names) == 1)
 
 
-def _experts(match: Match, twin: Twin) -> Iterator[_Held]:
-    held = internals.plain_experts(match.module)
-    if held is None or not twin.slots:
+def _experts(name: str, held: Experts | None, counterpart: Counterpart) -> Iterator[_Held]:
+    if held is None or not counterpart.slots:
         return
-    both, down, experts, shard = held
-    name, width = match.names[0], down.shape[2]
+    both, down, shard, width = held.gate_up, held.down, held.shard, held.down.shape[2]
     first = "gate_up_proj" if both.shape[1] == 2 * width else "up_proj"
-    whole = twin.shapes.get(first, [0] * 3)[2 if twin.transposed else 1]
-    halves = 2 if first == "gate_up_proj" and not twin.interleaved else 1
-    for local, expert in enumerate(experts):
+    whole = counterpart.shapes.get(first, [0] * 3)[2 if counterpart.transposed else 1]
+    halves = 2 if first == "gate_up_proj" and not counterpart.interleaved else 1
+    for local, expert in enumerate(held.numbers):
         pieces = [("down_proj", down[local], (0, shard * width))]
         for half, part in enumerate(both[local].chunk(halves)):
             pieces.append((first, part, (half * whole // 2 + shard * len(part), 0)))
         for own, part, corner in pieces:
-            part, corner = (part.T, corner[::-1]) if twin.transposed else (part, corner)
+            part, corner = (part.T, corner[::-1]) if counterpart.transposed else (part, corner)
             yield name, own, part[None], (expert, *corner)
 
 
-def _held(match: Match, twins: dict[str, Twin], rank: int, ranks: int) -> Iterator[_Held]:
+def _held(layers: Layers, match: Match, counterparts: dict[str, Counterpart]) -> Iterator[_Held]:
     module: Any = match.module
-    name = match.names[0]
+    name, is_linear = match.names[0], layers.role(module) == "linear"
     if match.kind == "experts":
-        yield from _experts(match, twins[name])
-    elif not quantisation.is_dense(module):
+        yield from _experts(name, layers.dense_experts(module), counterparts[name])
+    elif not layers.is_dense(module):
         return
-    elif internals.is_linear(module):
-        yield from _linear(match, twins, rank, ranks)
-    elif rows := internals.vocabulary_rows(module):
+    elif is_linear:
+        yield from _linear(layers, match, counterparts)
+    elif rows := layers.vocabulary_rows(module):
         yield name, "weight", module.weight[: len(rows)], (rows.start, 0)
-    if not internals.vocabulary_rows(module):
+    if not layers.vocabulary_rows(module):
         for own, tensor in module.named_parameters(recurse=False):
-            is_done = internals.is_linear(module) and own in ("weight", "bias")
-            if not is_done and list(tensor.shape) == twins[name].shapes.get(own):
+            is_done = is_linear and own in ("weight", "bias")
+            if not is_done and list(tensor.shape) == counterparts[name].shapes.get(own):
                 yield name, own, tensor, (0,) * tensor.ndim
 
 
@@ -97,12 +98,11 @@ def in_use(matches: list[Match], called: Container[str]) -> list[Match]:
 
 
 def sketch_pieces(
-    matches: list[Match], twins: dict[str, Twin], rank: int, ranks: int
+    layers: Layers, matches: list[Match], counterparts: dict[str, Counterpart]
 ) -> Iterator[Piece]:
-    """`rank` and `ranks` are those of tensor parallelism."""
     for match in matches:
-        for name, own, tensor, corner in _held(match, twins, rank, ranks):
-            shape = twins[name].shapes.get(own, [])
+        for name, own, tensor, corner in _held(layers, match, counterparts):
+            shape = counterparts[name].shapes.get(own, [])
             inside = all(at + n <= size for at, n, size in zip(corner, tensor.shape, shape))
             if len(shape) == tensor.ndim and inside and tensor.is_floating_point():
                 values = project_piece(tensor.detach(), tuple(shape), corner)
@@ -111,7 +111,7 @@ def sketch_pieces(
 
 
 def joined(pieces: Iterable[Piece]) -> dict[str, Sketch]:
-    """Copies of a piece are averaged, so that one wrong copy shows."""
+    """Add up the ranks' pieces. Copies of a piece are averaged, so that one wrong copy shows."""
     places: dict[str, dict[tuple[int, ...], list[Piece]]] = {}
     for piece in pieces:
         places.setdefault(piece.weight, {}).setdefault(tuple(piece.corner), []).append(piece)

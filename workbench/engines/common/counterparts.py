@@ -1,4 +1,8 @@
-"""Describe the transformers model, whose names and shapes a vLLM trace is recorded in."""
+"""Describe the transformers model, in whose names and shapes a serving engine is recorded.
+
+Each of its modules is the counterpart of at most one of the engine's. The description is made from
+a skeleton with no weights, and is sent to the engine's ranks as JSON.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from workbench.checkpoint.weights import CheckpointWeights
-from workbench.engines.vllm import internals
+from workbench.engines.common.layers import Layers
+from workbench.engines.common.names import parent_name
 from workbench.recorder.modules import describe
 from workbench.recorder.slots import tensors_of
-from workbench.trace.schema import ROOT, block_of, is_within
+from workbench.trace.schema import ROOT, Module, block_of, is_within
 
 Kind = Literal[
     "linear", "embedding", "head", "norm", "function", "router", "experts", "parent", "other"
@@ -26,10 +31,10 @@ _CASTS = (torch.Tensor.float, torch.Tensor.to, torch.Tensor.type_as)
 
 
 @dataclass(frozen=True)
-class Twin:
-    """A module of the transformers model. It crosses to the ranks as JSON."""
+class Counterpart:
+    """A module of the transformers model."""
 
-    module: dict[str, Any]
+    module: Module
     kind: Kind
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of its own tensors
     transposed: bool = False  # its weights are `[..., inputs, outputs]`
@@ -39,9 +44,13 @@ class Twin:
     interleaved: bool = False  # experts whose gate and up channels alternate
     sees_images: bool = False  # its rows are patches, not tokens
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Counterpart:
+        return dataclasses.replace(cls(**fields), module=Module(**fields["module"]))
+
     @property
     def is_parent(self) -> bool:
-        return self.kind == "parent" or (self.kind == "router" and not self.module["leaf"])
+        return self.kind == "parent" or (self.kind == "router" and not self.module.leaf)
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -64,24 +73,26 @@ def _kind(name: str, module: nn.Module, leaf: bool) -> Kind:
     return "function" if stateless and not isinstance(module, nn.Dropout) else "other"
 
 
-def twins_of(skeleton: Any) -> dict[str, Twin]:
-    """`skeleton` is on the meta device."""
-    twins, head, language = {}, skeleton.get_output_embeddings(), _language_model(skeleton)
+def counterparts_of(skeleton: Any) -> dict[str, Counterpart]:
+    """Every module of a transformers model on the meta device, by name."""
+    counterparts, head, language = {}, skeleton.get_output_embeddings(), _language_model(skeleton)
     for facts in describe(skeleton):
         name, module = facts.name, skeleton.get_submodule(facts.name)
         held = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         outside = not (is_within(name, language) or is_within(language, name) or module is head)
-        twins[name] = Twin(
-            dataclasses.asdict(facts),
+        counterparts[name] = Counterpart(
+            facts,
             "head" if module is head else _kind(name, module, facts.leaf),
             {n: list(t.shape) for n, t in held if n not in module._non_persistent_buffers_set},
             type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False),
             interleaved=not getattr(module, "is_concatenated", True),
             sees_images=outside,
         )
-    for name in [name for name, twin in twins.items() if twin.kind == "experts"]:
-        twins |= _mixture(skeleton, name, twins)
-    return twins
+    for name in [
+        name for name, counterpart in counterparts.items() if counterpart.kind == "experts"
+    ]:
+        counterparts |= _moe(skeleton, name, counterparts)
+    return counterparts
 
 
 def _language_model(skeleton: Any) -> str:
@@ -92,6 +103,8 @@ def _language_model(skeleton: Any) -> str:
 
 
 class _Products(TorchFunctionMode):
+    """Collects the results of linears, and their casts. A router's logits are among them."""
+
     def __init__(self) -> None:
         super().__init__()
         self.results: list[torch.Tensor] = []
@@ -105,18 +118,20 @@ class _Products(TorchFunctionMode):
         return result
 
 
-def _mixture(skeleton: Any, name: str, twins: dict[str, Twin]) -> dict[str, Twin]:
-    """Run the mixture, with no values, as far as its experts, and see what its router returns."""
-    parent, experts = name.rpartition(".")[0], skeleton.get_submodule(name)
+def _moe(skeleton: Any, name: str, counterparts: dict[str, Counterpart]) -> dict[str, Counterpart]:
+    """An MoE's experts and routers, with their slots. Families order a router's outputs in their
+    own ways, so the block is run on meta tensors up to its experts, to see which output is which.
+    """
+    parent, experts = parent_name(name), skeleton.get_submodule(name)
     takes_routes = len(inspect.signature(experts.forward).parameters) == 3
     slots = {"choices": "1", "weights": "2"} if takes_routes else {}
-    found = _routers(skeleton, parent, twins, takes_routes)
-    return found | {name: dataclasses.replace(twins[name], slots=slots)}
+    found = _routers(skeleton, parent, counterparts, takes_routes)
+    return found | {name: dataclasses.replace(counterparts[name], slots=slots)}
 
 
 def _routers(
-    skeleton: Any, parent: str, twins: dict[str, Twin], takes_routes: bool
-) -> dict[str, Twin]:
+    skeleton: Any, parent: str, counterparts: dict[str, Counterpart], takes_routes: bool
+) -> dict[str, Counterpart]:
     block, products = skeleton.get_submodule(parent), _Products()
     returned: dict[str, list[tuple[str, torch.Tensor]]] = {}
     reached: list[nn.Module] = []
@@ -144,42 +159,43 @@ def _routers(
     routers = {}
     for name, outputs in returned.items():
         choices = [tensor for _, tensor in outputs if not tensor.is_floating_point()]
-        if len(outputs) > 1 and (choices or len(twins[name].size) == 2):
+        if len(outputs) > 1 and (choices or len(counterparts[name].size) == 2):
             roles = {id(product): "logits" for product in products.results}
             for _, tensor in outputs if takes_routes and choices else ():
                 if tensor.shape == choices[0].shape and id(tensor) not in roles:
                     roles[id(tensor)] = "choices" if tensor is choices[0] else "weights"
             slots = {roles[id(tensor)]: slot for slot, tensor in outputs if id(tensor) in roles}
-            routers[name] = dataclasses.replace(twins[name], kind="router", slots=slots)
+            routers[name] = dataclasses.replace(counterparts[name], kind="router", slots=slots)
     return routers
 
 
-def with_keys(twins: dict[str, Twin], skeleton: nn.Module, folder: Path) -> dict[str, Twin]:
+def with_keys(
+    counterparts: dict[str, Counterpart], skeleton: nn.Module, folder: Path
+) -> dict[str, Counterpart]:
     """Both engines read the same files, so a tensor's key there leads from one to the other."""
     files = CheckpointWeights(folder, skeleton)
 
-    def key(name: str, twin: Twin) -> str | None:
-        keys = (k for own in twin.shapes for k in files.made_from(f"{name}.{own}"))
+    def key(name: str, counterpart: Counterpart) -> str | None:
+        keys = (k for own in counterpart.shapes for k in files.made_from(f"{name}.{own}"))
         return next(keys, None)
 
-    return {name: dataclasses.replace(twin, key=key(name, twin)) for name, twin in twins.items()}
+    return {
+        name: dataclasses.replace(counterpart, key=key(name, counterpart))
+        for name, counterpart in counterparts.items()
+    }
 
 
-def own_twins(model: nn.Module) -> dict[str, Twin]:
-    """For a model that transformers lacks: vLLM's own modules, under their own names."""
-    twins = {}
-    for facts in describe(model):
-        module, shapes, slots = model.get_submodule(facts.name), {}, {}
-        kind = _kind(facts.name, module, facts.leaf)
-        if internals.is_linear(module):
-            kind, shapes = "linear", {"weight": list(internals.linear_size(module))}
-        elif internals.is_head(module):
-            kind = "head"
-        elif internals.is_embedding(module):
-            kind = "embedding"
-        elif internals.is_mixture(module):
-            kind, slots = "experts", {"choices": "1", "weights": "2"}
+def own_counterparts(layers: Layers) -> dict[str, Counterpart]:
+    """For a model that transformers lacks, each of the engine's modules is its own counterpart."""
+    counterparts = {}
+    for facts in describe(layers.model):
+        module = layers.model.get_submodule(facts.name)
+        kind, role = _kind(facts.name, module, facts.leaf), layers.role(module)
+        if role is not None and role != "absent":
+            kind = role
         elif kind == "function" or (block_of(facts.name)[1] is None and not facts.leaf):
             kind = "other"
-        twins[facts.name] = Twin(dataclasses.asdict(facts), kind, shapes, slots=slots)
-    return twins
+        shapes = {"weight": list(layers.linear(module).size)} if role == "linear" else {}
+        slots = {"choices": "1", "weights": "2"} if role == "experts" else {}
+        counterparts[facts.name] = Counterpart(facts, kind, shapes, slots=slots)
+    return counterparts
