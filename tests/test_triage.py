@@ -159,7 +159,9 @@ def test_right_logprobs_alone_do_not_agree(search, options):
 
 
 def test_the_stand_ins_leave_the_mode_and_the_context_as_a_gpu_has_them():
-    defaults, plain = arguments.standin_arguments(1), wb.Config.parse("vllm serve m")
+    defaults = arguments.standin_arguments(1, {"max_position_embeddings": 8192})
+    plain = wb.Config.parse("vllm serve m")
+    assert arguments.standin_arguments(1, {})["max_model_len"] is None
     assert arguments.capture_overrides(defaults) == {"enforce_eager": True}
     assert arguments.capture_overrides({}) == {"enforce_eager": True}
     assert defaults["max_model_len"] == -1

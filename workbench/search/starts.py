@@ -60,10 +60,10 @@ class Run:
     @property
     def case(self) -> Investigation:
         """What decides whether it fails. Where only the capture crashed, the fault is ours."""
-        if self.logprobs is None or (
-            self.audit and fault_of(self.audit) is Fault.WRONG and not fault_of(self.logprobs)
-        ):
+        if self.logprobs is None:
             assert self.audit is not None
+            return self.audit
+        if self.audit and fault_of(self.audit) is Fault.WRONG and not fault_of(self.logprobs):
             return self.audit
         return self.logprobs
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from packaging.version import Version
 
 from workbench.base.errors import UsageError, suggest
+from workbench.checkpoint.architecture import context_length
 from workbench.config.conditions import (
     BATCHING,
     CHUNKED_PREFILL,
@@ -81,29 +82,31 @@ def linear_backend(kernel: str) -> str:
     return kernel.removeprefix("gptq_").removeprefix("awq_")
 
 
-def standin_arguments(ranks: int) -> dict[str, Any]:
+def standin_arguments(ranks: int, model: Mapping[str, Any]) -> dict[str, Any]:
     """Only what the stand-ins cannot run without. Every other default is the one that a GPU has."""
     return {
         "compilation_config": {"mode": 0, "custom_ops": ["none"]},
-        "max_model_len": -1,  # the model's own, if the cache has room for it
+        # -1 is the model's own, lowered until the cache has room. vLLM needs it to be declared.
+        "max_model_len": -1 if context_length(model) else None,
         "kv_cache_memory_bytes": _CPU_KV_BYTES,
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
     }
 
 
-def engine_arguments(config: Config, standins: bool, method: str | None) -> dict[str, Any]:
-    """The user's settings in vLLM's words. `method` is the checkpoint's `quant_method`."""
+def engine_arguments(config: Config, standins: bool, model: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's settings in vLLM's words. `model` is the checkpoint's config."""
     from vllm import EngineArgs
 
     known, ranks = {field.name for field in dataclasses.fields(EngineArgs)}, replica_size(config)
     arguments: dict[str, Any] = {"dtype": config.dtype, "tensor_parallel_size": config.tp}
     if standins:
-        arguments |= standin_arguments(ranks)
+        arguments |= standin_arguments(ranks, model)
     if config.kv_cache_dtype:
         arguments["kv_cache_dtype"] = config.kv_cache_dtype
     if config.attention:
         arguments["attention_backend"] = config.attention.upper()
     backend = linear_backend(config.kernel or "auto")
+    method = (model.get("quantization_config") or {}).get("quant_method")
     if backend != "auto" and "linear_backend" in known:
         arguments["linear_backend"] = backend
     elif backend != "auto" and method in (None, "gptq", "awq"):  # earlier releases

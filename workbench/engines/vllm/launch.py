@@ -50,10 +50,9 @@ class Launch:
 
     def arguments(self) -> dict[str, Any]:
         config = self._config
-        method = (getattr(self._model, "quantization_config", None) or {}).get("quant_method")
         if self._standins:
             standins.prepare()
-        arguments = words.engine_arguments(config, self._standins, method)
+        arguments = words.engine_arguments(config, self._standins, self._model.to_dict())
         arguments = lora.arguments(self._adapter) | arguments
         own_worker = arguments.pop("worker_cls", "auto")
         if own_worker != "auto":
