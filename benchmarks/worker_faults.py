@@ -20,7 +20,7 @@ import torch
 from workbench.checkpoint.rtn import quantise
 from workbench.formats.gptq import Packed, Scheme, read_zeros, unpack
 
-SWITCH = "PLANTED_FAULT_FILE"
+SWITCH = "WORKBENCH_PLANTED_FAULT_FILE"
 LAYER = 1
 Fault = Callable[[Any, ExitStack], None]
 _FAULTS: dict[str, Fault] = {}

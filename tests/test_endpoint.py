@@ -14,9 +14,9 @@ from tests.browser import chromium
 from tests.mock_server import TEMPLATE, Mock
 from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
 from workbench.config.conditions import PROMPTS
+from workbench.crosschecks.logprobs import needed
 from workbench.engines.endpoint import client
 from workbench.engines.endpoint.vocabulary import AmbiguousError, Vocabulary
-from workbench.replay.logprobs import needed
 from workbench.runner import cache
 from workbench.widgets.explorer import Explored
 

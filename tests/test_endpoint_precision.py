@@ -11,10 +11,10 @@ import torch
 import workbench as wb
 from tests.test_endpoint import asked, saved, serve  # noqa: F401
 from workbench.checkpoint.tiny import tiny_model
+from workbench.crosschecks.emulated import GgufTypes, gguf_types, in_blocks, in_fp8
 from workbench.engines.endpoint.client import Client
 from workbench.engines.endpoint.precision import Precision, told
 from workbench.metrics.resolution import logit_dtype, reporting_error
-from workbench.replay.emulated import GgufTypes, gguf_types, in_blocks, in_fp8
 
 VLLM_INFO = "/server_info?config_format=json"
 METRICS = (
@@ -52,8 +52,9 @@ def judged(side, asked):
     result = wb.audit(side, **{**asked, "new_tokens": 6})
     if result.verdict.status in ("diverge", "collapse"):
         return "accused"
-    assert result.verdict.status == "agree", result
-    return next((gap[0] for gap in result._case.evidence.scored["b"].gaps), "agree")
+    if result.verdict.status == "inconclusive":
+        return result.gaps[0].subject.removesuffix(" of B")
+    return result.verdict.status
 
 
 @pytest.mark.parametrize(

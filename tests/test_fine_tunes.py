@@ -14,7 +14,7 @@ from tests.conftest import IDS, save
 from workbench.checkpoint.weights import LiveWeights
 from workbench.metrics.changes import measure_change
 from workbench.metrics.training import damage_of, training_of
-from workbench.replay.sources import Sources
+from workbench.reference.sources import Sources
 
 UP, DOWN = "model.layers.2.mlp.up_proj", "model.layers.0.mlp.down_proj"
 NORM = "model.layers.1.input_layernorm"
@@ -154,7 +154,9 @@ def test_sketches_tell_them_apart_where_the_weights_are_not_at_hand(saved):
     for model, modules in ((trained(size=0.05), []), (damaged(), [UP, DOWN])):
         sides = dict(zip("ab", (variant("llama"), model)))
         sides |= {side: wb.capture(sides[side], **ASK) for side in saved}
-        found = named(wb.compare(*sides.values()))
+        result = wb.compare(*sides.values())
+        found, own = named(result), result.table.set_index("module")[f"state_{saved[0]}"]
+        assert own["model.layers.1.mlp.up_proj"] == "unjudged"
         assert [module for _, module, kind in found if kind == "weights"] == [*modules, None]
         assert found[0] == ("b", [*modules, None][0], "weights")
 

@@ -34,9 +34,10 @@ from workbench.checkpoint.files import TensorsInMemory
 from workbench.checkpoint.skeleton import empty_model, load_config
 from workbench.checkpoint.weights import CheckpointWeights, LiveWeights
 from workbench.engines.devices import require_device
+from workbench.float32 import float32_side
 from workbench.formats.numbers import E2M1, E4M3, E5M2
 from workbench.formats.on_loading import OnLoading
-from workbench.replay.audit import float32_side
+from workbench.replay.results import Reason
 from workbench.runner.sides import Side, read_sides
 
 slow = pytest.mark.slow
@@ -304,7 +305,8 @@ def test_a_cache_that_is_not_modelled_is_a_gap(dtype):
     trace = wb.capture(Side(wb.Config(kv_cache_dtype="fp8"), model), **ASK)
     result = wb.compare(model, with_effective(trace, kv_cache_dtype=dtype))
     assert (result.verdict.status, result.findings) == ("inconclusive", []), result
-    assert f"KV cache in {dtype}" in result.verdict.summary
+    unjudged = result._case.evidence.results["b"].values()
+    assert {one.reason for one in unjudged if one.state == "unjudged"} == {Reason.UNMODELLED_CACHE}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from benchmarks.kinds import ATTENTION, KINDS, MLP, miscompiling, pair
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS, planted, save
-from workbench.replay.replay import Replay
 from workbench.views.report import overview
 
 ASK = {"prompts": IDS, "new_tokens": 2}
@@ -58,10 +57,10 @@ def test_showing_a_result_runs_no_model(tmp_path):
 
 
 def test_a_replay_that_crashes_is_a_gap_and_its_message_can_be_redacted(monkeypatch, tmp_path):
-    def crash(self):
+    def crash(*args):
         raise KeyError("a private word")
 
-    monkeypatch.setattr(Replay, "screen", crash)
+    monkeypatch.setattr("workbench.replay.judge._measured", crash)
     broken = variant("llama")
     broken.get_submodule(ATTENTION).scaling *= 1.2
     result = wb.compare(base("llama"), broken, **ASK)
@@ -84,12 +83,12 @@ def test_a_fault_outside_the_recorded_tokens_does_not_agree():
     assert result.verdict.status == "inconclusive" and "--only-tokens" in result.verdict.summary
 
 
-@pytest.mark.parametrize("step", ["with_causes", "inside.sound_operations"])
+@pytest.mark.parametrize("step", ["with_causes", "inside.reference_operations"])
 def test_an_explanation_that_crashes_leaves_the_verdict(monkeypatch, step):
     def crash(*args):
         raise wb.UsageError("no explanation")
 
-    monkeypatch.setattr(f"workbench.explain.investigation.{step}", crash)
+    monkeypatch.setattr(f"workbench.explain.explainer.{step}", crash)
     result, culprit = planted("five_percent_off")
     assert (result.verdict.status, result.verdict.module) == ("diverge", culprit)
     assert any("no explanation" in check.detail for check in result.checks if not check.ran)

@@ -18,8 +18,8 @@ from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
 from workbench.checkpoint.weights import CheckpointWeights
 from workbench.engines.locations import engine_python
 from workbench.formats.gptq import BITS, pack, unpack
-from workbench.replay.rounded import misfit
-from workbench.replay.sources import Sources
+from workbench.reference.rounded import misfit
+from workbench.reference.sources import Sources
 from workbench.search.what_if import split_sum
 
 slow = pytest.mark.slow

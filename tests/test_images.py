@@ -239,5 +239,5 @@ def test_a_worker_takes_an_image_from_the_command_line(folder, cli, tmp_path):
     (tmp_path / "p.json").write_text(json.dumps(chat("cat.jpg")))
     words = ("--config", "dtype=bf16", "--prompts", tmp_path / "p.json", "--new-tokens", 2)
     status, out, _ = cli("audit", folder, *words)
-    assert status == 0
+    assert status == 0, out
     assert "image-48x40-" in out

@@ -5,7 +5,8 @@ from tests.conftest import ROOT
 
 ORDER = [
     *("base", "config", "trace", "formats", "checkpoint", "recorder", "engines", "runner"),
-    *("metrics", "replay", "ports", "verdict", "explain", "search", "check", "views"),
+    *("metrics", "reference", "replay", "crosschecks", "ports", "verdict", "explain"),
+    *("float32", "pipeline", "placement", "search", "check", "views"),
     *("tensors", "patches", "result", "api", "gate", "risks", "widgets", "cli", "__main__"),
 ]
 
@@ -47,7 +48,15 @@ def test_every_threshold_of_the_analysis_is_in_one_file():
     """What is left is zero, one, the median's quantile, or a guard against dividing by zero or by
     infinity.
     """
-    found = constants("metrics/*", "replay/*", "verdict/*", "explain/*", "search/cure")
+    found = constants(
+        "metrics/*",
+        "reference/*",
+        "replay/*",
+        "crosschecks/*",
+        "verdict/*",
+        "explain/*",
+        "search/cure",
+    )
     numbers = [
         (name, x)
         for name, x in found

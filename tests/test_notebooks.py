@@ -21,7 +21,7 @@ FINDS = {
     "08": ["tensor(True), tensor(False)"],
     "09": ["Improvement: leave 12 of 210", "Run in the side's own engine", "dynamic = {"],
     "10": ["sent to expert 6, on rank 1, are wrong"],
-    "11": ["goes away without prefix_cache", "took 3 engine starts", "--no-enable-prefix-caching"],
+    "11": ["enable_prefix_caching=false", "took 3 engine starts", "--no-enable-prefix-caching"],
     "12": [
         "Interleaved RoPE reproduces it",
         "In the port, that is blocks.0.attn",

@@ -13,10 +13,12 @@ import workbench as wb
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS, save
+from workbench import float32, placement
+from workbench.checkpoint import deferred
 from workbench.checkpoint.files import TensorFiles
 from workbench.checkpoint.tiny import tiny_model
-from workbench.explain import placement
-from workbench.replay import ahead, audit, deferred, pinning, replay
+from workbench.reference import ahead
+from workbench.replay import judge, pinning
 from workbench.runner import cache, remote
 from workbench.runner.sides import Side
 
@@ -58,6 +60,29 @@ def test_an_audit_reads_each_weight_once(tmp_path, monkeypatch, own_cache, famil
     assert len(large) > 20 and set(large.values()) == {1}
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("verb", ["audit", "compare"])
+@pytest.mark.parametrize("wrong", [None, "self_attn", "self_attn.o_proj"])
+def test_reads_do_not_grow_with_steps_experts_or_faults(tmp_path, monkeypatch, family, verb, wrong):
+    """In bfloat16 the reference also runs freely, twice, and shares each read."""
+    monkeypatch.setenv("WORKBENCH_CACHE", "off")
+    model, broken = variant(family), variant(family, "bfloat16")
+    model.load_state_dict(broken.state_dict())
+    first = stored(tmp_path, model, prompts=IDS[:1], new_tokens=24)
+    broken.name_or_path = model.name_or_path
+    if wrong:
+        change_output(broken.model.layers[1].get_submodule(wrong), lambda y: 1.3 * y)
+    trace = wb.capture(broken, follow=first)
+    reads, read = Counter(), TensorFiles.read
+    monkeypatch.setattr(TensorFiles, "read", lambda *args: reads.update(args[1:2]) or read(*args))
+    result = wb.audit(trace) if verb == "audit" else wb.compare(first, trace)
+    assert result.verdict.module == (wrong and f"model.layers.1.{wrong}")
+    once = 2 if verb == "audit" else 1  # the audit's float32 run is a side of its own
+    large = {n: count for n, count in reads.items() if "proj" in n or "experts" in n or "head" in n}
+    assert len(large) > 20
+    assert all(n <= once + bool(wrong and ".1." in name) for name, n in large.items()), large
+
+
 def test_a_fault_in_one_late_step_is_found(tmp_path):
     verdict = wb.audit(stored(tmp_path, change=doubled_at(19), new_tokens=24)).verdict
     assert (verdict.module, verdict.phase, verdict.position) == (UP, "decode", len(IDS[0]) + 18)
@@ -92,7 +117,7 @@ def test_a_rope_that_depends_on_the_length_is_audited_step_by_step(tmp_path):
 def test_a_large_models_own_text_stops_where_the_sides_part(tmp_path, monkeypatch):
     trace = stored(tmp_path, change=lambda m: change_output(m.lm_head, torch.neg), prompts=["ab"])
     whole = wb.audit(trace).trace_a.manifest.sequences[0]
-    monkeypatch.setattr(audit, "_MOST_READ_FOR_TEXT", 0)
+    monkeypatch.setattr(float32, "_MOST_READ_FOR_TEXT", 0)
     short = wb.audit(trace).trace_a.manifest.sequences[0]
     assert (len(whole.free_ids), short.free_ids) == (8, whole.free_ids[:1])
     assert short.text.endswith("[...]") and not whole.text.endswith("[...]")
@@ -105,9 +130,9 @@ def test_streamed_logits_are_judged_as_whole_ones(monkeypatch, family, loads, fa
     change_output(broken.lm_head, lambda y: y * factor)
     whole = wb.compare(base(family), broken, prompts=IDS, new_tokens=0)
     streamed, loaded, load = [], [], deferred.Deferred.load
-    stream = pinning.PinnedRun._streamed
+    stream = pinning.Pins._streamed
     monkeypatch.setattr(pinning, "_STREAMED", 5 * 256)
-    monkeypatch.setattr(pinning.PinnedRun, "_streamed", lambda *a: streamed.append(1) or stream(*a))
+    monkeypatch.setattr(pinning.Pins, "_streamed", lambda *a: streamed.append(1) or stream(*a))
     monkeypatch.setattr(deferred.Deferred, "load", lambda x: loaded.append(1) or load(x))
     result = wb.compare(base(family), broken, prompts=IDS, new_tokens=0)
     assert (len(streamed), bool(loaded)) == (2, loads)
@@ -118,25 +143,27 @@ def test_streamed_logits_are_judged_as_whole_ones(monkeypatch, family, loads, fa
 def test_a_side_is_judged_once_until_what_it_rests_on_changes(tmp_path, monkeypatch, own_cache):
     a = stored(tmp_path / "model")
     b = stored(tmp_path / "copy", change=doubled_at(2))
-    screened, screen = [], replay.Replay.screen
-    monkeypatch.setattr(replay.Replay, "screen", lambda r: screened.append(r.side) or screen(r))
+    screened, loop = [], judge._block_by_block
+    monkeypatch.setattr(
+        judge, "_block_by_block", lambda r, p: screened.append(r.side) or loop(r, p)
+    )
 
-    def judge():
+    def judged_sides():
         screened.clear()
         return wb.compare(a, b, model=tmp_path / "model"), "".join(screened)
 
-    (first, judged), (again, judged_again) = judge(), judge()
+    (first, judged), (again, judged_again) = judged_sides(), judged_sides()
     assert (first.verdict.module, judged, judged_again) == (UP, "ab", "")
     assert again.verdict == first.verdict and again.table.equals(first.table)
     with monkeypatch.context() as patch:
         patch.setattr(modeling_llama, "rotate_half", lambda x: x)
-        assert judge()[1] == "ab"
-    assert judge()[1] == ""
+        assert judged_sides()[1] == "ab"
+    assert judged_sides()[1] == ""
     for path in cache.folder().glob("*.judged"):
         path.write_bytes(path.read_bytes()[:-40] + bytes(40))
-    assert judge()[1] == "ab"
+    assert judged_sides()[1] == "ab"
     shutil.copy(tmp_path / "copy" / "model.safetensors", tmp_path / "model")
-    assert judge()[1] == "ab"
+    assert judged_sides()[1] == "ab"
     assert cache.clear() == 0 and not list(cache.folder().iterdir())
 
 

@@ -490,3 +490,17 @@ def test_batch_sizes_threads_and_devices_are_applied(text, pairs):
 )
 def test_an_ordinary_command_has_no_gap(text):
     assert parse(text) == parse("vllm serve /m")
+
+
+@pytest.mark.parametrize(
+    ("image", "gaps"),
+    [
+        *((f"vllm/vllm-openai{tag}", 0) for tag in ("", ":latest", ":v0.33.0")),
+        *((f"vllm/vllm-openai{tag}", 1) for tag in (":v0.3", ":nightly", "@sha256:1")),
+        ("me/patched:v0.33.0", 1),
+    ],
+)
+def test_the_installed_release_stands_only_for_its_own_image(monkeypatch, image, gaps):
+    monkeypatch.setattr(unapplied.metadata, "version", lambda name: "0.33.0+cpu")
+    config = parse(str(parse(f"docker run {image} --model m")))
+    assert len(unapplied.find(config, RUN)) == gaps

@@ -5,6 +5,8 @@ import textwrap
 import pytest
 
 import workbench as wb
+from benchmarks.models import variant
+from tests.conftest import IDS
 from workbench.config.paste import rewrite
 
 parse = wb.Config.parse
@@ -124,3 +126,12 @@ def test_the_command_reads_a_compose_file_by_its_path(cli, tmp_path):
     (tmp_path / "compose.yaml").write_text(COMPOSE)
     status, _, said = cli("check", tmp_path / "absent", "--config", tmp_path / "compose.yaml")
     assert status == 2 and str(WANTED) in said
+
+
+def test_two_images_that_were_never_started_do_not_agree():
+    model = variant("llama")
+    traces = [wb.capture(model, prompts=IDS, new_tokens=0) for _ in "ab"]
+    for tag, status in (("latest", "agree"), ("v0.33.0", "inconclusive")):
+        traces[0].manifest.requested["image"] = "vllm/vllm-openai:latest"
+        traces[1].manifest.requested["image"] = f"vllm/vllm-openai:{tag}"
+        assert wb.compare(*traces).verdict.status == status

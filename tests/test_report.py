@@ -12,7 +12,6 @@ from benchmarks.models import base, variant
 from tests.browser import OVERFLOWS, overflowing
 from tests.conftest import IDS, byte_tokenizer, save
 from workbench.cli import main
-from workbench.replay.replay import Replay
 
 pytestmark = pytest.mark.slow
 HOSTILE = "```\n# big <img src=x> [a](b) | @someone `````\n</details>"
@@ -102,10 +101,10 @@ def test_redaction_leaves_no_token_ids_or_error_messages(tmp_path):
 
 
 def test_redaction_reaches_the_reasons_why_a_site_is_unjudged(tmp_path, monkeypatch):
-    def crash(replay):
+    def crash(*args):
         raise ValueError(PRIVATE)
 
-    monkeypatch.setattr(Replay, "screen", crash)
+    monkeypatch.setattr("workbench.replay.judge._measured", crash)
     result = compared(base("llama"), variant("llama", "bfloat16"), "Hi")
     assert "quokka" in json.dumps(embedded(exports(result, tmp_path)[0]))
     assert not any("quokka" in text for text in exports(result, tmp_path, redact=True))

@@ -11,8 +11,8 @@ import workbench as wb
 from benchmarks.models import base, variant
 from tests.conftest import byte_tokenizer
 from tests.test_report import exports
+from workbench.crosschecks.logprobs import Scored
 from workbench.metrics.findings import Check
-from workbench.replay.logprobs import Scored
 from workbench.search.triage import Start, Triage
 from workbench.search.trials import CureSearch, Trial
 from workbench.verdict.rules import Gap

@@ -1,7 +1,5 @@
 """A mixture's routes and its error by expert. All faults are planted."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -9,8 +7,6 @@ import torch
 import workbench as wb
 from benchmarks.models import base, prompts, variant
 from tests.browser import rerouted
-from workbench.views.explorer import Explorer
-from workbench.views.redaction import redacted
 
 MLP = "model.layers.1.mlp"
 EXPERTS = f"{MLP}.experts"
@@ -47,14 +43,6 @@ def test_a_module_with_no_routes_says_so(result):
     for module in ("model.layers.1", f"{MLP}.gate", "model.layers.1.self_attn"):
         with pytest.raises(wb.UsageError, match="No routes were recorded"):
             result.site(module).by_expert()
-
-
-def test_a_redacted_explorer_has_no_routes_or_loads(result):
-    shown, hidden = Explorer(result._comparison), Explorer(redacted(result._comparison))
-    index = [site.module.name for site in shown.sites].index(EXPERTS)
-    whole, left = (json.loads(json.dumps(e.module(index)))["mixture"] for e in (shown, hidden))
-    assert len(whole["rows"]) == whole["changed"] and set(whole["loads"]) == {"a", "b"}
-    assert left == whole | {"rows": None, "loads": {}}
 
 
 def _fused(model, tells):

@@ -12,12 +12,12 @@ import torch
 import workbench as wb
 from benchmarks.models import base, prompts
 from workbench.config.conditions import CONDITIONS
+from workbench.crosschecks.logprobs import Scored
 from workbench.engines.common.batches import unhooked_error
 from workbench.engines.common.sketches import in_use
 from workbench.engines.task import Task
 from workbench.engines.vllm import arguments, reductions
 from workbench.metrics.findings import Finding
-from workbench.replay.logprobs import Scored
 from workbench.runner.capabilities import Capabilities
 from workbench.runner.sides import Side, read_sides
 from workbench.search import switches, triage

@@ -21,13 +21,14 @@ from workbench.config.selection import Filters, Spans, check_level, read_filters
 from workbench.config.settings import Config
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
-from workbench.explain.placement import Question, answer, named_device
+from workbench.float32 import require_auditable, require_own_model
 from workbench.metrics.findings import SIDES, Check, SideName, other_side
+from workbench.pipeline import Question
+from workbench.placement import answer, named_device
 from workbench.ports.dump_files import Dump, read_dump
 from workbench.ports.dumps import imported
 from workbench.ports.names import Names, checked_names
 from workbench.ports.port import needs_translating, own_code, translated
-from workbench.replay.audit import require_auditable, require_own_model
 from workbench.result import Result
 from workbench.runner.examples import Inputs, on_example
 from workbench.runner.pair import first_task, following, record, record_pair, whole_number

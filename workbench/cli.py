@@ -80,7 +80,7 @@ def _prompt_options(parser: argparse.ArgumentParser) -> None:
 def _question_options(parser: argparse.ArgumentParser) -> None:
     _prompt_options(parser)
     parser.add_argument(
-        "--new-tokens", type=int, default=8, metavar="N", help="tokens to generate (8)"
+        "--new-tokens", type=int, metavar="N", help="tokens to generate (8; of a server, 32)"
     )
 
 

@@ -76,8 +76,7 @@ class PatchTensors(SiteTensors):
         if replay is None:
             return super()._reference(side)
         wanted = {record.key for record in self._records(side, "out")}
-        calls = replay.expected([self.module], spans=[self.module])
-        pairs = (pair for call in calls for pair in call if pair.record.key in wanted)
+        pairs = (pair for pair in replay.outputs_of(self.module) if pair.record.key in wanted)
         return self._joined((pair.computed, pair.record) for pair in pairs).float()
 
     @cached_property

@@ -216,7 +216,7 @@ class Result:
     def inside(self, module: str | None = None, side: str | None = None) -> pd.DataFrame:
         """The operations of a module, by default the culprit, with their sizes and source lines.
 
-        The side runs once more. For a saved trace, a sound module runs on the recorded inputs.
+        The side runs once more. For a saved trace, the reference runs on the recorded inputs.
         """
         is_of_a = (side or self.verdict.side) == "a"
         self._require_modules("inside", self.trace_a if is_of_a else self.trace_b)
@@ -230,7 +230,7 @@ class Result:
         if source.can_be_watched:
             operations = inside.run_and_watch(source, name, trace, module)
         elif name in self._case.replays:
-            operations = inside.sound_operations(self._case.replays[name], module)
+            operations = inside.reference_operations(self._case.replays[name], module)
         else:
             raise UsageError("Looking inside a saved trace needs its weights. Pass model=.")
         columns = [field.name for field in dataclasses.fields(Operation)]

@@ -143,8 +143,7 @@ class SiteTensors:
                 "`result.checks` say why."
             )
         wanted = {record.key for record in self._records(side, "out")}
-        calls = replay.expected([self.module], spans=[self.module])
-        pairs = [pair for call in calls for pair in call if pair.record.key in wanted]
+        pairs = [pair for pair in replay.outputs_of(self.module) if pair.record.key in wanted]
         if not pairs or len(pairs) < len(wanted):
             raise UsageError(
                 f"The reference has no output like that of {module_name(self.module)}. "

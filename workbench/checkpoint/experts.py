@@ -1,16 +1,39 @@
-"""Stack a mixture's experts, and run them as a kernel does that quantises its inputs."""
+"""An MoE's experts: how to know them, read them one at a time, and round their inputs."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from workbench.checkpoint.deferred import Deferred
 from workbench.formats.inputs import InputRounding
+from workbench.formats.interface import ALL
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "bmm", "mm")
+
+
+def is_experts(name: str) -> bool:
+    """Whether this module of a transformers model holds the routed experts of an MoE layer."""
+    return name.rpartition(".")[2].endswith("experts")
+
+
+def is_moe(module: nn.Module) -> bool:
+    """Whether a model, or a part of one, sends tokens to experts."""
+    return any(is_experts(name) for name, _ in module.named_modules())
+
+
+def takes_routes(module: nn.Module) -> bool:
+    """Whether these are stacked experts that take tokens, expert ids and weights, row by row."""
+    if not any(weight.ndim == 3 for weight in module.parameters(recurse=False)):
+        return False
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    return len(names) == 3 and "ind" in names[1] and "weight" in names[2]
 
 
 def stacked(experts: range, one: Callable[[int], torch.Tensor]) -> torch.Tensor:
@@ -24,8 +47,37 @@ def stacked(experts: range, one: Callable[[int], torch.Tensor]) -> torch.Tensor:
     return whole
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
+class ExpertStack(Deferred):
+    """`[experts, ...]`, of which only the expert in use is in memory."""
+
+    some: Callable[[slice], torch.Tensor]
+
+    @classmethod
+    def reading(cls, like: torch.Tensor, some: Callable[[slice], torch.Tensor]) -> ExpertStack:
+        stack = cls.of(like.shape, like, partial(some, ALL))
+        stack.some = some
+        return stack
+
+    def expert(self, index: int) -> torch.Tensor:
+        weight = self.some(slice(index, index + 1))[0]
+        _base(weight).part_of = self  # type: ignore[attr-defined]
+        return weight
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.__getitem__ and isinstance(args[0], cls):
+            index = args[1]
+            if isinstance(index, int) or (torch.is_tensor(index) and index.ndim == 0):
+                return args[0].expert(int(index))
+        if func is torch.bmm and isinstance(args[1], cls):
+            return stacked(range(len(args[1])), lambda n: args[0][n] @ args[1].expert(n))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if isinstance(tensor, Deferred) or tensor._base is None else tensor._base
 
 
 class _RoundedInputs(TorchFunctionMode):
@@ -37,8 +89,9 @@ class _RoundedInputs(TorchFunctionMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func.__name__ in _PRODUCTS and len(args) > 1:
+            base = _base(args[1])
             for weight, rounding in self._roundings:
-                if _whole(args[1]) is weight:
+                if getattr(base, "part_of", base) is weight:
                     args = (rounding(args[0]), *args[1:])
         return func(*args, **kwargs or {})
 
@@ -50,6 +103,8 @@ def with_rounded_inputs(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """`weights` must give the same tensors for as long as the call lasts."""
-    with _RoundedInputs([(_whole(weights[name]), roundings[name]) for name in roundings]):
+    """Run experts as a kernel does that quantises its inputs. `weights` must give the same tensors
+    for as long as the call lasts.
+    """
+    with _RoundedInputs([(_base(weights[name]), roundings[name]) for name in roundings]):
         return forward(*args, **kwargs)

@@ -14,7 +14,8 @@ from torch import nn
 
 from workbench.base.heap import trim_heap
 from workbench.checkpoint.adapter import Update
-from workbench.checkpoint.experts import with_rounded_inputs
+from workbench.checkpoint.attention import tiled_attention
+from workbench.checkpoint.experts import ExpertStack, is_experts, takes_routes, with_rounded_inputs
 from workbench.checkpoint.weights import Weights
 from workbench.formats.interface import ALL, AS_STORED, Reading
 
@@ -43,7 +44,7 @@ class OnDemand(dict[str, Any]):
         if name in self._kept or self.get(name) is None:
             return self._kept.get(name)
         value = self._fetch(name)
-        if self._holding or value.nbytes <= _KEPT_BYTES:
+        if self._holding or value.numel() * value.element_size() <= _KEPT_BYTES:
             self._kept[name] = value
         return value
 
@@ -62,9 +63,12 @@ class OnDemand(dict[str, Any]):
 
 @contextmanager
 def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """Undo the caller's autocast and inference mode, which must not reach a reference."""
+    """The setting for every run of a reference. The caller's autocast and inference mode must not
+    reach it, and its attention takes long prompts a tile at a time.
+    """
     kind = "cuda" if device.type == "cuda" else "cpu"
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+    autocast = torch.autocast(kind, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), autocast, tiled_attention():
         yield
 
 
@@ -74,6 +78,18 @@ def is_linear(module: nn.Module) -> bool:
 
 def is_lookup(module: nn.Module) -> bool:
     return type(module).forward is nn.Embedding.forward and module.max_norm is None
+
+
+def is_tokenwise(module: nn.Module) -> bool:
+    """Whether each row of its output depends on its weights and on that row of its inputs alone."""
+    return is_linear(module) or takes_routes(module)
+
+
+def output_width(module: nn.Module) -> int | None:
+    """Of a linear or an embedding. None for experts, whose output is as wide as their input."""
+    if not (is_linear(module) or is_lookup(module)):
+        return None
+    return weight_shape(module)[0 if isinstance(module, nn.Linear) else 1]
 
 
 def weight_shape(module: nn.Module) -> tuple[int, ...]:
@@ -108,6 +124,9 @@ class _Reader:
             return tensor.to(self.device)
         wide = self.wide(name) and self.dtype != torch.float64
         return tensor.to(self.device).to(torch.float32 if wide else self.dtype)
+
+    def rows(self, name: str, rows: slice = ALL) -> torch.Tensor:
+        return self.cast(name, self.weights.read(name, rows))
 
     def linear(self, key: str, own: OnDemand, x: torch.Tensor) -> torch.Tensor:
         placeholder: Any = own.get("weight")
@@ -187,9 +206,12 @@ class LazyModel:
         }
 
         def fetch(name: str) -> Any:
+            like: Any = placeholders[name]
             if not reader.weights.has(full(name)):
-                return placeholders[name]
-            return reader.cast(full(name), reader.weights.read(full(name)))
+                return like
+            if like.ndim == 3 and like.numel() > _TILE and is_experts(prefix):
+                return ExpertStack.reading(like, partial(reader.rows, full(name)))
+            return reader.rows(full(name))
 
         for name, buffer in module._buffers.items():
             if buffer is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from workbench.base.errors import UsageError
 from workbench.base.files import read_json
@@ -18,6 +20,8 @@ from workbench.checkpoint.outputs import named_head, without_pooler
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel
     from transformers import PreTrainedConfig as ModelConfig
+
+_LARGEST_BUFFER = 2**17  # elements, of one with three axes
 
 
 @contextmanager
@@ -119,6 +123,21 @@ def keep_first_layers(config: ModelConfig, layers: int | None) -> None:
             setattr(text, name, min(layers, getattr(text, name)))
 
 
+class _ExpertsOnMeta(TorchFunctionMode):
+    """accelerate moves a parameter to the meta device only once it has been allocated. One layer's
+    stacked experts can be more than the machine's memory.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.empty, torch.zeros) and args:
+            shape = args if isinstance(args[0], int) else args[0]
+            if len(shape) == 3 and min(shape) > 1 and math.prod(shape) > _LARGEST_BUFFER:
+                kwargs = {**(kwargs or {}), "device": "meta"}
+        return func(*args, **kwargs or {})
+
+
 def empty_model(
     config: ModelConfig,
     attention: str = "eager",
@@ -140,6 +159,7 @@ def empty_model(
         torch.random.fork_rng([]),
         init_empty_weights(False),
         no_init_weights(),
+        _ExpertsOnMeta(),
     ):
         if model_class is None:
             options["trust_remote_code"] = trust_remote_code

@@ -16,7 +16,7 @@ from workbench.checkpoint.assembly import Assembler
 from workbench.checkpoint.dequantised import Dequantised
 from workbench.checkpoint.files import TensorFiles, TensorsInMemory
 from workbench.checkpoint.skeleton import quiet_transformers
-from workbench.checkpoint.staging import StagedFiles
+from workbench.checkpoint.staging import HeldFiles, StagedFiles
 from workbench.formats.interface import ALL, Layout, Reading, Tile
 from workbench.formats.registry import is_quantised, live_tensors, stored_layout
 
@@ -156,7 +156,7 @@ class CheckpointWeights(QuantisedWeights):
         self.folder, self.files = folder, TensorFiles(folder)
         self._config, self.layout = skeleton.config, layout or stored_layout(folder)
         self._class: Any = type(skeleton)
-        self.view = Dequantised(self.files, self.layout)
+        self.view = Dequantised(HeldFiles(self.files), self.layout)
         self.transposed = transposed_weights(skeleton)
         self.shapes = {name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()}
         renamings, assembling = conversions(skeleton)
@@ -182,6 +182,7 @@ class CheckpointWeights(QuantisedWeights):
         """The same weights, with those of the layers read onto a device."""
         staged, taken = copy.copy(self), self._assembler.taken
         dense = taken - set(self.view.stored)  # quantised pieces are dequantised there
+        staged._assembler = copy.copy(self._assembler)  # each device's thread keeps its own
         staged.view = self.view.through(StagedFiles(self.files, device, dense))
         return staged if self.files.entries else self
 

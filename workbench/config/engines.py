@@ -9,4 +9,6 @@ DEFAULT = "transformers"
 PASTED = "vllm"  # whose commands a paste holds
 SERVER = "endpoint"  # it loads nothing, and asks a running server
 _FOLDERS = pkgutil.iter_modules([str(Path(__file__).parents[1] / "engines")])
-ENGINES = tuple(dict.fromkeys([DEFAULT, *(m.name for m in _FOLDERS if m.ispkg)]))
+ENGINES = tuple(
+    dict.fromkeys([DEFAULT, *(m.name for m in _FOLDERS if m.ispkg and m.name != "common")])
+)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -121,6 +122,18 @@ def depends_on_pass_length(model: nn.Module) -> bool:
     """
     kinds = " ".join(str(getattr(module, "rope_type", "")) for module in model.modules())
     return "dynamic" in kinds or "longrope" in kinds
+
+
+@contextmanager
+def restoring_rope(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A dynamic RoPE grows its tables as it runs. That is undone afterwards."""
+    ropes = [(m, dict(vars(m)), dict(m._buffers)) for m in modules if "rope_type" in vars(m)]
+    try:
+        yield
+    finally:
+        for module, attributes, buffers in ropes:
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
 
 
 def input_device(model: nn.Module) -> torch.device:

@@ -24,7 +24,7 @@ from workbench.engines.memory import pass_bytes
 from workbench.engines.passes import Passes
 from workbench.engines.replacement import from_checkpoint
 from workbench.engines.sizing import fitted
-from workbench.engines.stepping import input_device, kv_storage_dtype
+from workbench.engines.stepping import input_device, kv_storage_dtype, restoring_rope
 from workbench.engines.task import Progress, Task
 from workbench.engines.unhooked import runs_the_same_under_hooks
 from workbench.formats.kv_cache import KvCache, own_cache_dtype, stored_scales
@@ -52,17 +52,14 @@ FP8_LABEL = "emulation: the fp8 KV cache rounds keys and values in torch; no fp8
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for now. A dynamic RoPE grows its tables as it runs; that is undone too."""
+    """Evaluation mode for now, and the RoPE tables as they are now afterwards."""
     modes = [(module, module.training) for module in model.modules()]
-    ropes = [(m, dict(vars(m)), dict(m._buffers)) for m, _ in modes if hasattr(m, "rope_type")]
     try:
         for module, _ in modes:
             module.training = False
-        yield
+        with restoring_rope(model.modules()):
+            yield
     finally:
-        for module, attributes, buffers in ropes:
-            vars(module).update(attributes)
-            module._buffers.update(buffers)
         for module, training in modes:
             module.training = training
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from workbench.explain.cases import computed_rows
+from workbench.explain.cases import computed_rows, expected_calls
 from workbench.explain.patterns import Case, Explanation
+from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.replay import Replay
 from workbench.trace.schema import Record
 
@@ -59,12 +60,13 @@ def _slips(module: Any) -> Iterator[tuple[Callable[[Any], None], str]]:
 
 
 def attention_slip(
-    replay: Replay, name: str, chosen: list[tuple[Record, torch.Tensor]], case: Case
+    replay: Replay, errors: ModuleErrors, chosen: list[tuple[Record, torch.Tensor]], case: Case
 ) -> Explanation | None:
+    name = errors.module
     for make, sentence in _slips(replay.reference.skeleton.get_submodule(name)):
         lazy = replay.reference.model(replay.side, torch.float32)
         with suppress(RuntimeError, TypeError):  # this family rotates in another way
             make(lazy.model.get_submodule(name))
-            if case.fits(computed_rows(chosen, replay.expected([name], lazy))):
+            if case.fits(computed_rows(chosen, expected_calls(replay, errors, lazy))):
                 return Explanation("arithmetic", sentence)
     return None

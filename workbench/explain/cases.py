@@ -7,7 +7,8 @@ import dataclasses
 import torch
 
 from workbench.checkpoint.architecture import head_size
-from workbench.checkpoint.lazy import is_linear
+from workbench.checkpoint.attention import LONGEST_WHOLE
+from workbench.checkpoint.lazy import LazyModel, is_linear
 from workbench.explain.patterns import Case
 from workbench.explain.probes import head_probe
 from workbench.formats.inputs import InputRounding
@@ -15,10 +16,10 @@ from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, row_width
 from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.heads import heads_of
-from workbench.replay.judgement import Judgement
 from workbench.replay.measure import Measured
-from workbench.replay.pinning import Pair
-from workbench.replay.replay import Replay
+from workbench.replay.module_errors import ModuleErrors
+from workbench.replay.pinning import Pinning
+from workbench.replay.replay import Calls, Replay, on_the_host
 from workbench.trace.schema import PRIMARY, Record
 from workbench.trace.shards import cut
 
@@ -29,9 +30,25 @@ def _place(record: Record) -> tuple[object, ...]:
     return (record.module, record.call, record.io, record.slot, row_width(record))
 
 
-def rank_at_fault(replay: Replay, judgement: Judgement, calls: list[list[Pair]]) -> int:
+def expected_calls(replay: Replay, errors: ModuleErrors, lazy: LazyModel | None = None) -> Calls:
+    """On the host: what the reference, or a variant of it, computes for a faulty module. It stops
+    after the last step that an explanation looks at, and in a long one it takes only those rows.
+    """
+    chosen = faulty_rows(replay, errors, replay.rank or 0)
+    focus = {}
+    for record, rows in chosen if chosen[0][0].stream == "decoder" else ():
+        width = replay.trace.manifest.steps[record.step].streams["decoder"].shape[1]
+        if width > 2 * LONGEST_WHOLE:
+            focus[record.step] = torch.zeros(width, dtype=torch.bool).index_fill(
+                0, rows % width, True
+            )
+    asked = Pinning([errors.module], focus=focus, steps=chosen[-1][0].step + 2)
+    return [list(map(on_the_host, call)) for call in replay.expected(asked, lazy)]
+
+
+def rank_at_fault(replay: Replay, errors: ModuleErrors, calls: Calls) -> int:
     """The first rank whose own shard is wrong, or else the rank that was replayed."""
-    first, row = judgement.first_fault()
+    first, row = errors.first_fault()
     pair = next((p for call in calls for p in call if p.record.key == first.record.key), None)
     if pair is None or first.record.shard is None or replay.rank is not None:
         return first.record.rank
@@ -52,29 +69,27 @@ def _on_rank(replay: Replay, record: Record, rank: int) -> Record:
     return next((r for r in replay.trace.find(record.key) if r.rank == rank), record)
 
 
-def like_the_first_fault(judgement: Judgement) -> list[Measured]:
+def like_the_first_fault(errors: ModuleErrors) -> list[Measured]:
     """The first wrong tensor in every step, by the measure that showed it."""
-    first = judgement.first_fault()[0]
+    first = errors.first_fault()[0]
     like = (first.measure, _place(first.record))
-    return [m for m in judgement.measured if (m.measure, _place(m.record)) == like]
+    return [m for m in errors.measured if (m.measure, _place(m.record)) == like]
 
 
 def faulty_rows(
-    replay: Replay, judgement: Judgement, rank: int
+    replay: Replay, errors: ModuleErrors, rank: int
 ) -> list[tuple[Record, torch.Tensor]]:
     """Where the module's first wrong tensor is wrong, step by step."""
     room, found = _MOST_ROWS, []
-    for m in like_the_first_fault(judgement):
-        rows = judgement.wrong_rows(m)[:room]
+    for m in like_the_first_fault(errors):
+        rows = errors.wrong_rows(m)[:room]
         if len(rows):
             found.append((_on_rank(replay, m.record, rank), rows))
             room -= len(rows)
     return found
 
 
-def computed_rows(
-    chosen: list[tuple[Record, torch.Tensor]], calls: list[list[Pair]]
-) -> torch.Tensor:
+def computed_rows(chosen: list[tuple[Record, torch.Tensor]], calls: Calls) -> torch.Tensor:
     """Those rows as some model computed them."""
     pairs = {pair.record.key: pair for call in calls for pair in call}
     return torch.cat([own_rows(r, pairs[r.key].computed)[rows] for r, rows in chosen]).double()
@@ -82,9 +97,9 @@ def computed_rows(
 
 def build_case(
     replay: Replay,
-    judgement: Judgement,
+    errors: ModuleErrors,
     chosen: list[tuple[Record, torch.Tensor]],
-    calls: list[list[Pair]],
+    calls: Calls,
 ) -> Case:
     trace, first = replay.trace, chosen[0][0]
     places, elsewhere = [], {}
@@ -100,7 +115,7 @@ def build_case(
             for row in (n for n, pad in enumerate(tokens.padding) if not pad):
                 elsewhere[tokens.prompt[row], tokens.position[row]] = values[row]
     actual = torch.cat([as_rows(trace.read(r), r)[rows] for r, rows in chosen])
-    module = replay.model(torch.float32).model.get_submodule(judgement.module)
+    module = replay.model(torch.float32, replay.quick_attention).model.get_submodule(errors.module)
     bias = getattr(module, "bias", None) if first.io == "out" else None
     if isinstance(bias, torch.Tensor) and first.shard:
         bias = cut(bias, dataclasses.replace(first.shard, axis=0))
@@ -112,7 +127,7 @@ def build_case(
     return Case(
         actual=actual.double(),
         expected=computed_rows(chosen, calls),
-        tolerance=judgement.allowed(),
+        tolerance=errors.allowed(),
         dtype=compute_dtype(trace),
         places=places,
         elsewhere=elsewhere,

@@ -14,6 +14,7 @@ from workbench.explain.attention import attention_slip
 from workbench.explain.cases import (
     build_case,
     computed_rows,
+    expected_calls,
     faulty_rows,
     input_rows,
     like_the_first_fault,
@@ -29,72 +30,80 @@ from workbench.metrics.align import as_rows
 from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import Finding
 from workbench.replay.faults import as_sharding
-from workbench.replay.judgement import Judgement
+from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Pair
+from workbench.replay.reasons import ignores_cache_scales
 from workbench.replay.replay import Replay
+from workbench.replay.side import Judged
 from workbench.trace.schema import Record
 
 _MOST_EXPLAINED = 8  # faults of one side; each later one is reported without an explanation
 
 
-def with_causes(replay: Replay, findings: list[Finding]) -> list[Finding]:
+def with_causes(judged: Judged, findings: list[Finding]) -> list[Finding]:
     """The findings, with a kind and a sentence wherever an explanation fits in this replay."""
-    findings = list(findings)
+    findings, replay = list(findings), judged.replay
     own: dict[str, int] = {}
     for index, finding in sorted(enumerate(findings), key=lambda item: item[1].order):
-        judgement = replay.judgements.get(str(finding.module))
+        errors = judged.errors.get(str(finding.module))
         unexplained = finding.side == replay.side and finding.error and not finding.why
-        if unexplained and judgement and judgement.faulty and len(own) < _MOST_EXPLAINED:
-            record = judgement.first_fault()[0].record
+        if unexplained and errors and errors.faulty and len(own) < _MOST_EXPLAINED:
+            record = errors.first_fault()[0].record
             if finding.order == record.order and finding.rank in (None, record.rank):
-                own[judgement.module] = index
-    for group in replay.groups(list(own)):
-        calls = replay.expected(group)
-        for name in group:
-            judgement, finding = replay.judgements[name], findings[own[name]]
-            rank = rank_at_fault(replay, judgement, calls)
-            found = _explanation(replay, judgement, rank, calls, thorough=name == next(iter(own)))
-            if found is not None:
-                finding = finding.replace(kind=found.kind, why=found.sentence)
-            if found and found.rank is not None:
-                finding = finding.replace(rank=found.rank)
-            elif replay.trace.manifest.ranks > 1:  # every rank holds the sum of all ranks' experts
-                finding = finding.replace(
-                    rank=None if replay.trace.modules[name].expert_ranks else rank
-                )
-            findings[own[name]] = as_sharding(replay, finding)
+                own[errors.module] = index
+    with replay.showing("explaining"):
+        for name, index in own.items():
+            thorough = name == next(iter(own))
+            findings[index] = _with_cause(replay, judged.errors[name], findings[index], thorough)
     return findings
 
 
+def _with_cause(replay: Replay, errors: ModuleErrors, finding: Finding, thorough: bool) -> Finding:
+    calls = expected_calls(replay, errors)
+    rank = rank_at_fault(replay, errors, calls)
+    found = None
+    if ignores_cache_scales(replay, errors):
+        why = "A KV cache that ignores the checkpoint's scales reproduces its output"
+        found = Explanation("quantization", why)
+    if found := found or _explanation(replay, errors, rank, calls, thorough):
+        finding = finding.replace(kind=found.kind, why=found.sentence)
+    if found and found.rank is not None:
+        finding = finding.replace(rank=found.rank)
+    elif replay.trace.manifest.ranks > 1:  # every rank holds the sum of all ranks' experts
+        is_shared = replay.trace.modules[errors.module].expert_ranks
+        finding = finding.replace(rank=None if is_shared else rank)
+    return as_sharding(replay, finding)
+
+
 def _explanation(
-    replay: Replay, judgement: Judgement, rank: int, calls: list[list[Pair]], thorough: bool
+    replay: Replay, errors: ModuleErrors, rank: int, calls: list[list[Pair]], thorough: bool
 ) -> Explanation | None:
-    record = judgement.first_fault()[0].record
+    record = errors.first_fault()[0].record
     if not record.is_float:
         pair = next((p for call in calls for p in call if p.record.key == record.key), None)
         return _integer_offset(replay, pair) if pair else None
-    chosen = faulty_rows(replay, judgement, rank)
-    case = build_case(replay, judgement, chosen, calls)
+    chosen = faulty_rows(replay, errors, rank)
+    case = build_case(replay, errors, chosen, calls)
     if not bool(case.actual.isfinite().all() and case.expected.isfinite().all()):
         return None
     found = wrong_reduction(replay, chosen[0][0], case)
     part = adapters_part(replay, chosen[0][0], case)
-    found = found or _with_extent(wrong_scale(case, part), replay, judgement)
+    found = found or _with_extent(wrong_scale(case, part), replay, errors)
     found = found or _misreading(replay, chosen, of_the_base(case, part))
-    found = found or bad_expert(replay, judgement)
-    found = found or _with_extent(explain(case), replay, judgement)
+    found = found or bad_expert(replay, errors)
+    found = found or _with_extent(explain(case), replay, errors)
     if found is None and thorough:
-        found = attention_slip(replay, judgement.module, chosen, case)
-        found = found or _fewer_bits(replay, judgement, chosen, case)
+        found = attention_slip(replay, errors, chosen, case)
+        found = found or _fewer_bits(replay, errors, chosen, case)
     return found or summing_noise(case)
 
 
 def _with_extent(
-    found: Explanation | None, replay: Replay, judgement: Judgement
+    found: Explanation | None, replay: Replay, errors: ModuleErrors
 ) -> Explanation | None:
     """A pattern is fitted to the wrong tokens alone. Where those are few, it must say so."""
-    own = like_the_first_fault(judgement)
-    wrong = sum(len(judgement.wrong_rows(measured)) for measured in own)
+    own = like_the_first_fault(errors)
+    wrong = sum(len(errors.wrong_rows(measured)) for measured in own)
     total = sum(int(replay.measure.counted(measured.record).sum()) for measured in own)
     if found is None or 2 * wrong > total:
         return found
@@ -139,14 +148,14 @@ def _integer_offset(replay: Replay, pair: Pair) -> Explanation | None:
 
 
 def _fewer_bits(
-    replay: Replay, judgement: Judgement, chosen: list[tuple[Record, torch.Tensor]], case: Case
+    replay: Replay, errors: ModuleErrors, chosen: list[tuple[Record, torch.Tensor]], case: Case
 ) -> Explanation | None:
-    """Run the sound module in a coarser dtype, or with its tables rounded, and compare."""
+    """Run the reference's module in a coarser dtype, or with its tables rounded, and compare."""
     for dtype in (torch.bfloat16, torch.float16):
         variants = []
-        if judgement.module in replay.with_tables:
+        if errors.module in replay.with_tables:
             lazy = replay.reference.model(replay.side, replay.dtype, replay.attention)
-            buffers = lazy.model.get_submodule(judgement.module)._buffers
+            buffers = lazy.model.get_submodule(errors.module)._buffers
             for name, table in buffers.items():
                 if table is not None and table.is_floating_point():
                     buffers[name] = table.to(dtype).to(table.dtype)
@@ -156,7 +165,7 @@ def _fewer_bits(
             variants.append((lazy, f"Computing it in {dtype_name(dtype)} reproduces it"))
         for lazy, sentence in variants:
             try:
-                rows = computed_rows(chosen, replay.expected([judgement.module], lazy))
+                rows = computed_rows(chosen, expected_calls(replay, errors, lazy))
             except RuntimeError:  # not every operation has a form in 16 bits
                 continue
             if case.left_over(rows) <= t.REPRODUCED:

@@ -10,24 +10,24 @@ from workbench.explain.cases import like_the_first_fault
 from workbench.explain.patterns import Explanation
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows
-from workbench.replay.judgement import Judgement
+from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.replay import Replay
 
 
-def bad_expert(replay: Replay, judgement: Judgement) -> Explanation | None:
+def bad_expert(replay: Replay, errors: ModuleErrors) -> Explanation | None:
     """Where the experts have no output of their own, the mixture around them is what is judged."""
     trace, routes, wrong = replay.trace, [], []
-    names = (judgement.module, f"{judgement.module}.experts")
+    names = (errors.module, f"{errors.module}.experts")
     given = (r for r in trace.records() if r.module in names and r.io == "in")
     choices = {record.step: record for record in given if record.is_choice}
-    if not choices or judgement.first_fault()[0].record.io != "out":
+    if not choices or errors.first_fault()[0].record.io != "out":
         return None
     holders = trace.modules[next(iter(choices.values())).module].expert_ranks
-    for m in like_the_first_fault(judgement):
+    for m in like_the_first_fault(errors):
         if choice := choices.get(m.record.step):
             counted = replay.measure.counted(m.record)
             routes.append(as_rows(trace.whole(choice), choice)[counted])
-            wrong.append((m.errors > judgement.allowed(m.measure))[counted])
+            wrong.append((m.errors > errors.allowed(m.measure))[counted])
     if not routes:
         return None
     chosen, is_wrong = torch.cat(routes), torch.cat(wrong)

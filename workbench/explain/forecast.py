@@ -9,10 +9,11 @@ import torch
 
 from workbench.base.text import listing, module_name
 from workbench.engines.stepping import input_device
-from workbench.explain.inside import operation_name, surveyed_run, worst_overflows
+from workbench.explain.inside import operation_name, survey
 from workbench.metrics.nonfinite import find_nonfinite
 from workbench.metrics.ranges import Ranges
-from workbench.replay.reference import NoReferenceError, Reference
+from workbench.reference.model import NoReferenceError, Reference
+from workbench.replay.replay import Replay
 from workbench.replay.side import unreplayable
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
@@ -69,13 +70,12 @@ def _inside(side: Side, trace: Trace, ranges: Ranges) -> tuple[list[Overflow], l
     reference = Reference({"a": side, "b": replace(side)}, {"a": trace, "b": trace}, device)
     reference.require_readable()
     eager = reference.model("b", torch.float16, "eager", as_loaded=True)
-    run = surveyed_run(trace, eager, ranges.past_fp16, "float16")
-    operations = worst_overflows(run.operations)
+    replay = Replay(reference, "b", trace, find_nonfinite(ranges, ranges, "b")).with_cache(None)
+    operations, called = survey(replay, eager, ranges.past_fp16)
     fused = {}
     if operations:
         model = reference.model("b", torch.float16, "sdpa", as_loaded=True)
-        again = surveyed_run(trace, model, ranges.past_fp16, "float16")
-        fused = {op.module: op for op in worst_overflows(again.operations)}
+        fused = {op.module: op for op in survey(replay, model, ranges.past_fp16)[0]}
     overflows = [
         Overflow(
             name,
@@ -86,4 +86,4 @@ def _inside(side: Side, trace: Trace, ranges: Ranges) -> tuple[list[Overflow], l
         )
         for name, op in ({op.module: op for op in operations} | fused).items()
     ]
-    return overflows, sorted(run.called & eager.unknown)
+    return overflows, sorted(called & eager.unknown)

@@ -11,11 +11,12 @@ from workbench.engines.task import Task
 from workbench.explain.patterns import Explanation
 from workbench.metrics.dtypes import limits, unit_roundoff
 from workbench.metrics.findings import SideName
-from workbench.replay.pinning import PinnedRun
+from workbench.metrics.observation import Observation
+from workbench.replay.pinning import Pinning
 from workbench.replay.replay import Replay
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
-from workbench.trace.schema import ROOT, Operation
+from workbench.trace.schema import ROOT, Operation, is_within
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul")
 _DIVISIONS = ("div", "rsqrt", "reciprocal", "log")
@@ -32,28 +33,34 @@ def run_and_watch(side: Side, name: SideName, trace: Trace, module: str) -> list
     return list(again.manifest.operations)
 
 
-def sound_operations(replay: Replay, module: str) -> list[Operation]:
-    """The operations of a sound model in the side's dtype, on the side's recorded inputs."""
-    inner = [n for n in replay.trace.modules if n == module or n.startswith(f"{module}.")]
-    lazy = replay.model(replay.dtype, replay.attention)
-    return list(replay.run(lazy, lambda pairs: None, inner, watch=[module]).operations)
+def reference_operations(replay: Replay, module: str, last: int | None = None) -> list[Operation]:
+    """Those of the reference in the side's dtype, on the recorded inputs up to the `last` step."""
+    inner = [name for name in replay.trace.modules if is_within(name, module)]
+    asked = Pinning(inner, watch=[module], steps=None if last is None else last + 1)
+    with replay.showing("looking inside"):
+        return replay.run(replay.model(replay.dtype, replay.attention), asked).watcher.operations
 
 
-def overflow_survey(replay: Replay, clean: Trace, large: Collection[str]) -> list[Operation]:
-    """Reverse replay: a sound model in this side's dtype, fed the clean side's values.
+def overflow_survey(replay: Replay, seen: Observation, clean: SideName) -> list[Operation]:
+    """The reference in this side's dtype, fed the values of the side that is finite.
 
     In the broken run the first NaN hides every later overflow. Here none hides another.
     """
+    fed = Replay(replay.reference, replay.side, seen.traces[clean], seen.nonfinite[clean])
     lazy = replay.model(replay.dtype, replay.attention)
-    return worst_overflows(surveyed_run(clean, lazy, large, replay.side.upper()).operations)
+    return survey(fed.with_cache(None), lazy, seen.ranges[clean].past_fp16)[0]
 
 
-def surveyed_run(trace: Trace, lazy: LazyModel, large: Collection[str], title: str) -> PinnedRun:
-    """A model's operations on a trace's values. Of the linears, only those in `large` can overflow,
-    so only they are computed.
+def survey(
+    replay: Replay, lazy: LazyModel, large: Collection[str]
+) -> tuple[list[Operation], set[str]]:
+    """A model's overflows on a trace's values, and the modules that ran. Of the linears, only those
+    in `large` can overflow, so only they are computed.
     """
-    judged = [name for name, module in trace.modules.items() if not module.leaf or name in large]
-    return PinnedRun(trace, lazy, lambda pairs: None, judged, watch=[ROOT], title=title).run()
+    judged = [name for name, m in replay.trace.modules.items() if not m.leaf or name in large]
+    with replay.showing("looking for overflows"):
+        pins = replay.run(lazy, Pinning(judged, watch=[ROOT]))
+    return worst_overflows(pins.watcher.operations), pins.called
 
 
 def worst_overflows(operations: Iterable[Operation]) -> list[Operation]:
@@ -106,11 +113,11 @@ def other_overflows(overflows: list[Operation], trace: Trace, culprit: str | Non
 
 
 def narrow_operation(
-    actual: list[Operation], sound: list[Operation], module: str, dtype: str
+    actual: list[Operation], expected: list[Operation], module: str, dtype: str
 ) -> Operation | None:
-    """An operation of the module that runs in fewer bits than the sound model's of that name."""
+    """An operation of the module that runs in fewer bits than the reference's of that name."""
     usual: dict[str, float] = {}
-    for op in (op for op in sound if op.module == module):
+    for op in (op for op in expected if op.module == module):
         usual[op.name] = max(usual.get(op.name, 0.0), unit_roundoff(op.dtype))
     for op in (op for op in actual if op.module == module):
         allowed = usual.get(op.name, unit_roundoff(dtype))

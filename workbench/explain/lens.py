@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from workbench.base.errors import UsageError, one_line
+from workbench.crosschecks.end_to_end import blocks_of
 from workbench.engines.tokens import load_tokenizer, tokenizer_in
 from workbench.explain.investigation import Investigation
 from workbench.explain.probes import unembedding
@@ -19,7 +20,6 @@ from workbench.metrics.findings import SIDES, SideName
 from workbench.metrics.harm import kl_divergence
 from workbench.metrics.heads import first_tensors
 from workbench.metrics.observation import Observation
-from workbench.replay.band import blocks_of
 from workbench.runner.progress import progress_bar
 from workbench.trace.schema import ROOT
 

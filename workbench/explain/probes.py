@@ -11,14 +11,13 @@ from functools import cache, partial
 import torch
 from torch import nn
 
-from workbench.checkpoint.lazy import LazyModel, is_linear, plain_arithmetic
+from workbench.checkpoint.lazy import LazyModel, is_linear, output_width, plain_arithmetic
 from workbench.engines.stepping import Stepper, prefill_rows
 from workbench.metrics.align import row_width
 from workbench.metrics.findings import SideName
 from workbench.metrics.heads import Probe
 from workbench.recorder.slots import map_tensors
-from workbench.replay.ahead import output_width
-from workbench.replay.reference import Reference
+from workbench.reference.model import Reference
 from workbench.trace.schema import PRIMARY, Step, block_of
 
 _CPU = torch.device("cpu")

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 import torch
 
 from workbench.base.text import number, percent
-from workbench.checkpoint.lazy import is_linear, plain_arithmetic, tiles
+from workbench.checkpoint.lazy import is_linear, is_tokenwise, plain_arithmetic, tiles
+from workbench.crosschecks.folds import dense_twin
+from workbench.crosschecks.quantisation import quantised_side
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows
 from workbench.metrics.divergence import relative_error
 from workbench.metrics.findings import Finding, SideName, at_module, other_side
-from workbench.replay.ahead import Ahead, is_tokenwise
-from workbench.replay.folds import dense_twin
-from workbench.replay.quantisation import quantised_side
-from workbench.replay.reference import Reference
+from workbench.reference.ahead import Ahead
+from workbench.reference.model import Reference
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ from workbench.formats.interface import AS_STORED
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import row_count
 from workbench.metrics.findings import Finding
+from workbench.replay.pinning import Pinning
 from workbench.replay.replay import Replay
+from workbench.replay.results import ModuleResult
 from workbench.trace.schema import PRIMARY, is_within
 
 Tensors = dict[str, torch.Tensor]
@@ -36,10 +39,6 @@ class _Mismatch:
     call: Call
     output: Tensors  # expected, recorded, and which rows are real tokens
     error: float
-
-
-class _StepOverError(Exception):
-    """Ends a replay once the step of interest has run."""
 
 
 def _refusal(reason: str) -> UsageError:
@@ -59,7 +58,7 @@ def write_reproducer(case: Investigation, folder: PathLike) -> Path:
     module = lazy.model.get_submodule(name)
     identity = _identity(lazy.model, module)
     worst = _worst_call(replay, lazy, culprit)
-    allowed = _allowance(replay, name)
+    allowed = _allowance(replay, case.evidence.measured(culprit.side), name)
     if worst is None or worst.error <= allowed:
         raise _refusal(f"on its own, the output of {name} is within rounding")
     inputs: Tensors = {}
@@ -113,15 +112,15 @@ def _identity(model: Any, module: nn.Module) -> dict[str, Any]:
     return {"model_class": type(model).__name__, "config": kept}
 
 
-def _allowance(replay: Replay, name: str) -> float:
+def _allowance(replay: Replay, results: Mapping[str, ModuleResult], name: str) -> float:
     """A parent that runs alone is also charged with the rounding of its children."""
-    inside = [j for n, j in replay.judgements.items() if f"{n}.".startswith(f"{name}.")]
+    inside = [result.allowed for inner, result in results.items() if is_within(inner, name)]
     fits = replay.reference.fits(replay.side)
     # The script rounds no inputs. A linear is handed its own already rounded.
     left = (f for n, f in fits.items() if is_within(n, name) and f.reading != AS_STORED)
     handed = _own_rounding(replay, name) and not fits[name].reading.weights
     noise = 0 if handed else t.OTHER_ROUNDING[0] * sum(fit.noise[1] for fit in left)
-    return noise + (sum(judgement.allowed() for judgement in inside) or t.MARGIN * replay.measure.u)
+    return noise + (sum(inside) or t.MARGIN * replay.measure.u)
 
 
 def _own_rounding(replay: Replay, name: str) -> InputRounding | None:
@@ -136,24 +135,17 @@ def _own_rounding(replay: Replay, name: str) -> InputRounding | None:
 def _calls(replay: Replay, lazy: LazyModel, name: str, step: int) -> list[Call]:
     """The arguments that the module got in one step: the recorded ones, and its masks."""
     calls: list[Call] = []
-    finished = 0
+    steps: list[int] = []
 
     def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if finished == step:
+        if steps[-1] == step:
             calls.append((args, dict(kwargs)))
 
-    def count_step(*_: object) -> None:
-        nonlocal finished
-        finished += 1
-        if finished > step:
-            raise _StepOverError
-
-    with (
-        lazy.model.get_submodule(name).register_forward_hook(note, with_kwargs=True),
-        lazy.model.register_forward_hook(count_step),
-        contextlib.suppress(_StepOverError),
-    ):
-        replay.run(lazy, lambda pairs: None, ())
+    own = copy.copy(replay)
+    own.tick = steps.append
+    own.run(lazy, Pinning([name], steps=0))  # any pass that prepares the blocks comes first
+    with lazy.model.get_submodule(name).register_forward_hook(note, with_kwargs=True):
+        own.run(lazy, Pinning([name], steps=step + 1))
     return calls
 
 

@@ -9,10 +9,10 @@ from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, limits
 from workbench.metrics.findings import Finding, SideName, at_module
 from workbench.metrics.observation import Observation
-from workbench.replay.states import Added
+from workbench.replay.results import ModuleResult
 
 
-def costliest_first(seen: Observation, added: Mapping[str, Added]) -> list[str]:
+def costliest_first(seen: Observation, added: Mapping[str, ModuleResult]) -> list[str]:
     """Modules by how much their rounding may cost: a head that explains the harm, then by error."""
     harm = seen.harm.kl if seen.harm else 0.0
 
@@ -24,9 +24,8 @@ def costliest_first(seen: Observation, added: Mapping[str, Added]) -> list[str]:
 
 
 def lost_precision(
-    seen: Observation, side: SideName, by_side: Mapping[SideName, Mapping[str, Added]]
+    seen: Observation, side: SideName, added: Mapping[str, ModuleResult]
 ) -> list[Finding]:
-    added = by_side.get(side, {})
     trace, dtype = seen.traces[side], compute_dtype(seen.traces[side])
     if not added or seen.harm is None:
         return []

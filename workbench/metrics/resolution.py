@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from workbench.metrics import server_tolerances as t
+from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import unit_roundoff
 
 _NARROW = ("bfloat16", "float16")

@@ -1,1 +1,1 @@
-"""Give each site a state, by running a sound model on the inputs that it had."""
+"""Give each module a result, by running the reference on the inputs that the module had."""

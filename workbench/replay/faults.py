@@ -1,18 +1,15 @@
-"""From a replay's judgements to findings. Nothing here looks for a cause."""
+"""From a replay's results to findings. Nothing here looks for a cause."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-
-import torch
+from collections.abc import Mapping
 
 from workbench.base.text import dtype_name, number, percent
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Finding, at_module, at_row
-from workbench.replay.judgement import Judgement
+from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.replay import Replay
-from workbench.replay.states import Added
-from workbench.trace.schema import PRIMARY, Record
+from workbench.replay.results import ModuleResult
 
 _MEASURED = {
     "channel": " once its massive channels are scaled down",
@@ -21,40 +18,28 @@ _MEASURED = {
 }
 
 
-def replay_findings(
-    replay: Replay, added: Mapping[str, Added], excused: Container[str]
+def findings_of(
+    replay: Replay, errors: Mapping[str, ModuleErrors], results: Mapping[str, ModuleResult]
 ) -> list[Finding]:
-    faulty = [j for name, j in replay.judgements.items() if j.faulty and name not in excused]
-    found = [_finding(replay, j) for j in faulty if not is_gathered(replay, j)]
-    return [as_sharding(replay, finding) for finding in found] + _underflows(replay, added)
-
-
-def is_gathered(replay: Replay, judgement: Judgement) -> bool:
-    """An output that every rank shares, made from inputs that they no longer share, is a mix of
-    the ranks' work. No one rank's replay can judge it, and the fault lies earlier.
-    """
-    trace, record = replay.trace, judgement.first_fault()[0].record
-    if replay.rank is None or record.io != "out" or record.shard:
-        return False
-
-    def shared(copies: list[Record]) -> bool:
-        return all(r.shard or torch.equal(trace.read(r), trace.read(copies[0])) for r in copies)
-
-    inputs = trace.find((record.step, record.module, record.call, "in", PRIMARY))
-    return shared(trace.find(record.key)) and not shared(inputs)
+    faulty = [errors[name] for name, result in results.items() if result.state == "faulty"]
+    lossy = [own for own in errors.values() if _underflows(own)]
+    return [as_sharding(replay, _finding(replay, own)) for own in faulty] + [
+        _underflow(replay, own) for own in lossy
+    ]
 
 
 def as_sharding(replay: Replay, finding: Finding) -> Finding:
     """Wrong arithmetic in a module that the ranks share out, or on one rank alone."""
-    split = any(r.shard for r in replay.trace.records() if finding.module in (r.module, r.parent))
+    records = replay.trace.records() if replay.trace.manifest.ranks > 1 else ()
+    split = any(r.shard for r in records if finding.module in (r.module, r.parent))
     is_sharding = finding.kind == "arithmetic" and (split or replay.rank is not None)
     return finding.replace(kind="sharding") if is_sharding else finding
 
 
-def _finding(replay: Replay, judgement: Judgement) -> Finding:
-    first, row = judgement.first_fault()
-    record, error = first.record, judgement.error(first.measure)
-    allowed = percent(judgement.allowed(first.measure))
+def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
+    first, row = errors.first_fault()
+    record, error = first.record, errors.error(first.measure)
+    allowed = percent(errors.allowed(first.measure))
     sizes = (
         f"{percent(error)} off{_MEASURED.get(first.measure, '')}, where rounding allows {allowed}"
     )
@@ -72,16 +57,15 @@ def _finding(replay: Replay, judgement: Judgement) -> Finding:
     return finding.replace(error=error)
 
 
-def _underflows(replay: Replay, of_each: Mapping[str, Added]) -> list[Finding]:
-    """Modules that are right for their dtype, only because it cannot hold their small results."""
-    findings = []
-    for name, judgement in replay.judgements.items():
-        added = of_each[name]
-        forgiven = added.error <= judgement.floor * t.MARGIN < added.typical
-        if forgiven and added.typical > t.UNDERFLOW_LOSS:
-            what = f"loses {percent(added.typical)} of the typical token's output"
-            smallest = number(replay.measure.tiny)
-            why = f"Its values lie far below {smallest}, where {dtype_name(replay.dtype)} runs out"
-            finding = at_module(replay.trace, replay.side, name, "underflow", what, why)
-            findings.append(finding.replace(error=added.typical))
-    return findings
+def _underflows(errors: ModuleErrors) -> bool:
+    """Whether it is right for its dtype only because that cannot hold its small results."""
+    is_forgiven = errors.error() <= errors.floor * t.MARGIN < errors.typical
+    return is_forgiven and not errors.faulty and errors.typical > t.UNDERFLOW_LOSS
+
+
+def _underflow(replay: Replay, errors: ModuleErrors) -> Finding:
+    what = f"loses {percent(errors.typical)} of the typical token's output"
+    smallest = number(replay.measure.tiny)
+    why = f"Its values lie far below {smallest}, where {dtype_name(replay.dtype)} runs out"
+    finding = at_module(replay.trace, replay.side, errors.module, "underflow", what, why)
+    return finding.replace(error=errors.typical)

@@ -1,10 +1,13 @@
-"""The error of one recorded tensor against what the reference computed in its place."""
+"""The error of one recorded tensor against what the reference computed in its place.
+
+A decode step's tensors have a row or two, so many of them wait and are measured together.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
 
 import numpy as np
@@ -16,38 +19,41 @@ from workbench.metrics.divergence import norms, widen
 from workbench.metrics.dtypes import compute_dtype, limits, roundoff
 from workbench.metrics.logits import logit_sites
 from workbench.metrics.nonfinite import NonFinite
-from workbench.replay.batches import BATCH, Batches, Block, Measure, row_errors
-from workbench.replay.pinning import Blocks, Pair
-from workbench.replay.routing import Selection, proved_ties
+from workbench.replay.errors import Measure, Rows, row_errors
+from workbench.replay.moe import Selection, proved_ties
+from workbench.replay.pinning import Pair, RowBlocks
+from workbench.replay.results import Reason
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, Record
 from workbench.trace.shards import cut
 
 _FLOAT_MEASURES: tuple[Measure, ...] = ("token", "kl", "channel", "added")
+_BATCH = 2**18  # elements, few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Per token row. Padding, and rows that descend from an inf or NaN, count as zero."""
+    """For each token, on the host. Padding and descendants of an inf or NaN count as zero."""
 
     record: Record
     measure: Measure
     errors: torch.Tensor  # relative, forgiving what lies below the dtype's smallest normal number
     worst: float
     raw: torch.Tensor | None = None  # relative, forgiving nothing; only of the rows that count
-    unknown: str | None = None  # why some rows could not be measured
+    unknown: Reason | None = None  # why some rows could not be measured
+    shifted: bool = False  # these are logits that differ by a constant for each token
 
 
 @dataclass(frozen=True)
-class _Wanted:
-    """One tensor's rows in a batch, and where its measures go."""
-
+class _Waiting:
     record: Record
     counted: torch.Tensor
-    into: list[Measured]
+    rows: Rows
 
 
 class Measurer:
+    """Use `add` as a run's `visit`, and `take` what was measured once the run is over."""
+
     def __init__(
         self, trace: Trace, nonfinite: NonFinite, own_shard_only: bool = False, least_u: float = 0.0
     ) -> None:
@@ -55,8 +61,9 @@ class Measurer:
         self.u = max(roundoff(trace), least_u)
         self.tiny = float(limits(compute_dtype(trace)).tiny)
         self.logits = logit_sites(trace)
-        self.shifted: dict[str, None] = {}  # the sites whose logits differ by a constant
-        self._batches: Batches[_Wanted] | None = None
+        self._waiting: dict[object, list[_Waiting]] = {}
+        self._sizes: dict[object, int] = {}
+        self._done: list[Measured] = []
         self._counted: dict[object, torch.Tensor] = {}
         self._scores: list[Pair] = []
         self._scales: dict[tuple[str, str, str], float] = {}
@@ -83,119 +90,129 @@ class Measurer:
     def is_logits(self, record: Record) -> bool:
         return record.module in self.logits and (record.io, record.slot) == ("out", PRIMARY)
 
-    def integers(self, pairs: list[Pair], known: list[Selection]) -> list[Measured]:
-        """Of the tensors that entered, or left, one call. Call it for each, in order."""
-        floats = [pair for pair in pairs if pair.record.is_float]
-        found = [
-            self._integers(p, floats + self._scores, known) for p in pairs if not p.record.is_float
-        ]
-        if pairs[0].record.io == "out":
-            self._scores = floats
-        return found
-
     def floats(self, *calls: list[Pair]) -> list[Measured]:
-        later = [found for pairs in calls for found in self.floats_later(pairs)]
-        self.finish()
-        return [measured for found in later for measured in found]
+        for pairs in calls:
+            self.add(pairs)
+        return self.take()
 
-    def floats_later(self, pairs: list[Pair]) -> list[list[Measured]]:
-        """For each tensor a list, which holds its measures after `finish` at the latest."""
+    def add(self, pairs: list[Pair]) -> None:
+        """The floating-point tensors that entered, or left, one call."""
         choices = [pair for pair in pairs if not pair.record.is_float]
-        later = []
         for pair in (pair for pair in pairs if pair.record.is_float):
             record = pair.record
             actual, expected = self.rows(record, pair.recorded), self.rows(record, pair.computed)
             counted = self.counted(record)
+            counted = counted if pair.focus is None else counted & pair.focus
             routing = next((c for c in choices if c.recorded.shape == pair.recorded.shape), None)
             if routing is not None:  # weights of the chosen experts: compare expert by expert
-                ours, theirs = (
-                    self.rows(routing.record, x).sort(-1)
-                    for x in (routing.recorded, routing.computed)
-                )
+                ids = (self.rows(routing.record, x) for x in (routing.recorded, routing.computed))
+                ours, theirs = (x.sort(-1) for x in ids)
                 actual, expected = actual.gather(1, ours[1]), expected.gather(1, theirs[1])
-                counted = counted & (ours[0] == theirs[0]).all(-1)
+                counted = counted & (ours[0] == theirs[0]).all(-1).cpu()
             given = None if pair.given is None else self.rows(record, pair.given)
-            least, is_logits = self._least(record, expected, counted), self.is_logits(record)
-            wanted = _Wanted(record, counted, [])
-            later.append(wanted.into)
-            if actual.numel() < BATCH:
-                self._batches = self._batches or Batches(self._in_one)
-                self._batches.add(Block(actual, expected, given, is_logits, least), wanted)
-                continue
-            parts = (
-                Block(
-                    actual[rows],
-                    expected[rows],
-                    None if given is None else given[rows],
-                    is_logits,
-                    least,
-                )
-                for rows in starmap(slice, blocks(*actual.shape))
-            )
-            self._in_blocks(parts, wanted)
-        return later
+            least = self._least(record, expected, counted)
+            rows = Rows(actual, expected, given, self.is_logits(record), least)
+            if actual.numel() < _BATCH:
+                self._wait(record, counted, rows)
+            else:
+                parts = (_part(rows, some) for some in starmap(slice, blocks(*actual.shape)))
+                self._in_parts(record, counted, parts)
 
-    def finish(self) -> None:
-        batches, self._batches = self._batches, None  # a cycle through it would keep the trace
-        if batches is not None:
-            batches.finish()
+    def add_integers(self, pairs: list[Pair], known: list[Selection]) -> None:
+        """The other tensors of a call. Give it every call, in order."""
+        floats = [pair for pair in pairs if pair.record.is_float]
+        for pair in (pair for pair in pairs if not pair.record.is_float):
+            self._done.append(self._integers(pair, floats + self._scores, known))
+        if pairs[0].record.io == "out":
+            self._scores = floats
 
-    def streamed(self, record: Record, rows: Blocks) -> list[Measured]:
-        """Of a wide tensor whose rows arrive in turn."""
-        wanted, is_logits = _Wanted(record, self.counted(record), []), self.is_logits(record)
-        parts = (
-            Block(actual[start:stop], expected[start:stop], None, is_logits)
-            for actual, expected in rows
-            for start, stop in blocks(*actual.shape)
+    def add_streamed(self, record: Record, row_blocks: RowBlocks) -> None:
+        """A wide tensor whose rows arrive in turn."""
+        whole = (Rows(*both, None, self.is_logits(record)) for both in row_blocks)
+        parts = (_part(x, slice(*some)) for x in whole for some in blocks(*x.actual.shape))
+        self._in_parts(record, self.counted(record), parts)
+
+    def take(self) -> list[Measured]:
+        for kind in list(self._waiting):
+            self._flush(kind)
+        done, self._done, self._scores = self._done, [], []
+        return done
+
+    def _wait(self, record: Record, counted: torch.Tensor, rows: Rows) -> None:
+        """The rows are copied, since the model may go on to write to them."""
+        actual, expected, given = rows.actual, rows.expected, rows.given
+        dtypes = (actual.dtype, expected.dtype, given is None or given.dtype)
+        kind = (actual.shape[1], dtypes, rows.is_logits)
+        copy = None if given is None else given.clone()
+        own = Rows(actual.clone(), expected.clone(), copy, rows.is_logits, rows.least)
+        self._waiting.setdefault(kind, []).append(_Waiting(record, counted, own))
+        self._sizes[kind] = self._sizes.get(kind, 0) + actual.numel()
+        if self._sizes[kind] >= _BATCH:
+            self._flush(kind)
+
+    def _flush(self, kind: object) -> None:
+        waiting = self._waiting.pop(kind)
+        del self._sizes[kind]
+        parts = [one.rows for one in waiting]
+        actual, given = torch.cat([x.actual for x in parts]), [x.given for x in parts]
+        least = np.repeat([x.least for x in parts], [x.actual.shape[0] for x in parts])
+        joined = Rows(
+            actual,
+            torch.cat([x.expected for x in parts]),
+            None if given[0] is None else torch.cat(given),  # type: ignore[arg-type]
+            parts[0].is_logits,
+            torch.from_numpy(least).to(actual.device),
         )
-        self._in_blocks(parts, wanted)
-        return wanted.into
+        found = row_errors(joined, self.u, self.tiny)
+        self._share(found, [one.record for one in waiting], [one.counted for one in waiting])
 
-    def _in_one(self, block: Block, wanted: list[_Wanted]) -> None:
-        self._share(row_errors(block, self.u, self.tiny), wanted)
-
-    def _in_blocks(self, parts: Iterable[Block], wanted: _Wanted) -> None:
-        found = [row_errors(block, self.u, self.tiny) for block in parts]
+    def _in_parts(self, record: Record, counted: torch.Tensor, parts: Iterable[Rows]) -> None:
+        found = [row_errors(rows, self.u, self.tiny) for rows in parts]
         joined = {
-            name: torch.cat(
-                [f.get(name, torch.zeros(len(f["raw"]), dtype=torch.bool)) for f in found]
-            )
+            name: torch.cat([f.get(name, torch.zeros_like(f["raw"], dtype=bool)) for f in found])  # type: ignore[arg-type]
             for name in {name for f in found for name in f}
         }
-        self._share(joined, [wanted])
+        self._share(joined, [record], [counted])
 
-    def _share(self, found: dict[str, torch.Tensor], wanted: list[_Wanted]) -> None:
+    def _share(
+        self, found: dict[str, torch.Tensor], records: list[Record], each: list[torch.Tensor]
+    ) -> None:
         """Deal the rows of a batch out to the tensors that they came from."""
-        sizes = [len(w.counted) for w in wanted]
-        counted, starts = torch.cat([w.counted for w in wanted]), np.cumsum([0, *sizes[:-1]])
+        sizes = [rows.shape[0] for rows in each]
+        counted, starts = torch.cat(each), np.cumsum([0, *sizes[:-1]])
         unknown, shifted = (
-            np.logical_or.reduceat((found.get(flag, False) & counted).numpy(), starts)
+            np.logical_or.reduceat((found.get(flag, False) & counted).numpy(), starts).tolist()
             for flag in ("unknown", "shifted")
         )
-        self.shifted.update({w.record.module: None for w, is_so in zip(wanted, shifted) if is_so})
         kept = np.add.reduceat(counted.numpy().astype(int), starts).tolist()
         raws = found["raw"][counted].split(kept)
         for measure in (measure for measure in _FLOAT_MEASURES if measure in found):
             errors = found[measure].nan_to_num(math.inf, math.inf).where(counted, 0)
             worsts = np.maximum.reduceat(errors.numpy(), starts).tolist()
-            for n, (w, rows, worst) in enumerate(zip(wanted, errors.split(sizes), worsts)):
+            if measure != "token" and not any(worsts):
+                continue
+            for n, (record, rows, worst) in enumerate(zip(records, errors.split(sizes), worsts)):
                 if measure == "token":
-                    why = "the reference gives inf or NaN there" if unknown[n] else None
-                    w.into.append(Measured(w.record, measure, rows, worst, raws[n], why))
+                    why = Reason.NONFINITE_REFERENCE if unknown[n] else None
+                    self._done.append(
+                        Measured(record, measure, rows, worst, raws[n], why, shifted[n])
+                    )
                 elif worst:
-                    w.into.append(Measured(w.record, measure, rows, worst))
+                    self._done.append(Measured(record, measure, rows, worst))
 
     def _least(self, record: Record, expected: torch.Tensor, counted: torch.Tensor) -> float:
         """A narrow row can cancel to nothing. Its scale is then that of the site's other rows."""
         if expected.shape[1] >= t.FEW_FEATURES or not bool(counted.any()):
             return 0.0
-        rows = widen(expected[counted]).nan_to_num(0.0, 0.0, 0.0)
+        rows = widen(expected.cpu()[counted]).nan_to_num(0.0, 0.0, 0.0)
         size = float(norms(rows).square().mean().sqrt())
         return self._scales.setdefault((record.module, record.io, record.slot), size)
 
     def _integers(self, pair: Pair, floats: list[Pair], known: list[Selection]) -> Measured:
         """Integers must be equal, except that experts are a set, and a tie goes either way."""
-        ours, theirs = (self.rows(pair.record, x).long() for x in (pair.recorded, pair.computed))
+        ours, theirs = (
+            self.rows(pair.record, x.cpu()).long() for x in (pair.recorded, pair.computed)
+        )
         counted, unknown = self.counted(pair.record), None
         is_result = self.trace.is_result(pair.record)
         is_choice = pair.record.is_choice and not is_result
@@ -207,7 +224,7 @@ class Measurer:
         if is_choice and bool(wrong.any()):
             tied = self._ties(ours, theirs, floats, known)
             if tied is None:
-                unknown = "it chooses other experts, and its selection scores could not be seen"
+                unknown = Reason.UNSEEN_ROUTER_SCORES
             wrong = torch.zeros_like(wrong) if tied is None else wrong & ~tied
         return Measured(
             pair.record,
@@ -227,7 +244,7 @@ class Measurer:
         slack, k = None, theirs.shape[1]
         for pair in floats:
             recorded, logits = (
-                widen(as_rows(x, pair.record)) for x in (pair.recorded, pair.computed)
+                widen(as_rows(x.cpu(), pair.record)) for x in (pair.recorded, pair.computed)
             )
             if len(logits) == len(ours) and logits.shape[1] > max(k, int(theirs.max())):
                 if not known or logits.shape == known[-1].scores.shape:
@@ -235,3 +252,8 @@ class Measurer:
                 known = [Selection(logits, logits.argsort(descending=True)[:, :k]), *known]
                 break
         return proved_ties(ours, theirs, known, self.u, slack)
+
+
+def _part(rows: Rows, some: slice) -> Rows:
+    given = None if rows.given is None else rows.given[some]
+    return replace(rows, actual=rows.actual[some], expected=rows.expected[some], given=given)

@@ -6,6 +6,7 @@ transformers' Mamba 1 does so only for a single token, and starts any longer ste
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -42,13 +43,17 @@ def _by_token(scan: Callable[..., torch.Tensor], module: Any, *args: Any, **kwar
     return torch.cat([scan(module, *step, *rest, **kwargs) for step in steps], -1)
 
 
+_PATCHING = threading.RLock()  # the scan is a global of the model's file, which all threads share
+
+
 @contextmanager
 def carrying_state(model: nn.Module, trace: Trace) -> Iterator[None]:
-    homes = {sys.modules[type(m).__module__] for m in model.modules() if is_recurrent(m)}
+    recurrent = filter(is_recurrent, model.modules()) if has_continued_steps(trace) else ()
+    homes = {sys.modules[type(module).__module__] for module in recurrent}
     with ExitStack() as undo:
-        for home in homes if homes and has_continued_steps(trace) else ():
-            if scan := getattr(home, _SCAN, None):
-                undo.enter_context(patch.object(home, _SCAN, partial(_by_token, scan)))
+        for home in (home for home in homes if hasattr(home, _SCAN)):
+            undo.enter_context(_PATCHING)
+            undo.enter_context(patch.object(home, _SCAN, partial(_by_token, getattr(home, _SCAN))))
         yield
 
 

@@ -1,43 +1,42 @@
-"""Pinned replay: judge every module of a side on exactly the input that it had.
-
-One pass in float32 clears the modules that are within rounding outright.
-"""
+"""`Replay`: the reference, ready to run on the recorded inputs of one side."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
-from typing import Any
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from workbench.base.heap import HeapTrimmer
+from workbench.checkpoint.attention import LONGEST_WHOLE
+from workbench.checkpoint.experts import is_moe
 from workbench.checkpoint.lazy import LazyModel
-from workbench.metrics import tolerances as t
-from workbench.metrics.align import as_rows, blocks, row_width
-from workbench.metrics.divergence import widen
+from workbench.formats.kv_cache import KvCache
+from workbench.metrics.align import row_width
 from workbench.metrics.dtypes import compute_dtype, is_fine
 from workbench.metrics.findings import SideName
-from workbench.metrics.harm import kl_divergence
 from workbench.metrics.nonfinite import NonFinite
-from workbench.metrics.question import declared_kv_dtype
-from workbench.replay.idle import idle_attention
-from workbench.replay.judgement import Judgement
-from workbench.replay.measure import Measured, Measurer
-from workbench.replay.pinning import Blocks, Pair, PinnedRun, Place
-from workbench.replay.reference import Reference
-from workbench.replay.routing import Selections
-from workbench.trace.reader import Key, Trace
-from workbench.trace.schema import Record, block_of, is_block
-
-_KEPT_BYTES = 2**28  # of expected values held at once, for the yardstick and the explanations
-_LONGEST_EAGER = 256  # tokens
+from workbench.recorder.modules import hookable, is_library_code
+from workbench.reference.ahead import Ahead
+from workbench.reference.model import Reference
+from workbench.replay.blocks import Blocks, Tick
+from workbench.replay.measure import Measurer
+from workbench.replay.moe import Selections
+from workbench.replay.pinning import Pair, Pinning, Pins, Place, Source
+from workbench.replay.recurrence import carrying_state
+from workbench.runner.progress import progress_bar
+from workbench.trace.reader import Trace
+from workbench.trace.schema import ROOT, is_within
 
 Calls = list[list[Pair]]
 
 
 class Replay:
-    """The replay of one run of one side, as one rank saw it."""
+    """Of one run of one side. With a `rank`, only that rank's shards are judged, on its own copy of
+    replicated values.
+    """
 
     def __init__(
         self,
@@ -47,7 +46,6 @@ class Replay:
         nonfinite: NonFinite,
         rank: int | None = None,
     ) -> None:
-        """With a `rank`, only its own shards are judged, on its own copy of replicated values."""
         self.reference, self.side, self.trace, self.rank = reference, side, trace, rank
         self.nonfinite = nonfinite
         self.measure = Measurer(trace, nonfinite, rank is not None, reference.lent_roundoff(side))
@@ -55,17 +53,43 @@ class Replay:
         self.precise = torch.float64 if is_fine(self.measure.u) else torch.float32
         declared = trace.manifest.effective.get("attention")
         self.attention = "eager" if declared in (None, "eager") else "sdpa"
-        self.judgements: dict[str, Judgement] = {}
-        self.pinned: set[Key] = set()  # the records that the reference reached
-        self.loose: set[Place] = set()  # values in another convention: see `undoing`
-        self.weightless: set[str] = set()  # the modules that it ran with no weights to hand
-        self.routes = any("expert" in name for name, _ in reference.skeleton.named_modules())
-        self.routes |= any(record.is_choice for record in trace.records())
+        self.is_moe = is_moe(reference.skeleton) or any(r.is_choice for r in trace.records())
         sketches = trace.manifest.weights.items()
         self.with_tables = {name.rpartition(".")[0] for name, s in sketches if s.buffer}
         self.kv_cache = reference.kv_cache(side)
-        self.finite = not (nonfinite.findings or nonfinite.tainted)
+        self.blocks = Blocks(trace, reference.skeleton)
+        self.modules = modules = hookable(reference.skeleton)
+        self.vocabulary = next(map(row_width, trace.logits), None)
+        self.source = Source(
+            trace,
+            rank or 0,
+            frozenset(),
+            set(modules) if trace.manifest.detail.filters else set(modules) & {ROOT, *trace.sites},
+            all(map(is_library_code, modules.values())),
+            not (nonfinite.findings or nonfinite.tainted),
+        )
+        self.tick: Tick = lambda step: None
         self._models: dict[tuple[torch.dtype, str], LazyModel] = {}
+        self._trim = HeapTrimmer()
+
+    def on(self, device: torch.device) -> Replay:
+        """One that another thread can run there, at the same time as this."""
+        self.reference.fits(self.side)
+        reference = copy.copy(self.reference)
+        reference.device = device
+        return Replay(reference, self.side, self.trace, self.nonfinite, self.rank)
+
+    def loosened(self, places: Iterable[Place]) -> Replay:
+        """The same, with values that are in another convention taken as not recorded."""
+        other = copy.copy(self)
+        other.source = replace(self.source, loose=frozenset(places))
+        return other
+
+    def with_cache(self, kv_cache: KvCache | None) -> Replay:
+        """The same with another KV cache. None is an exact one."""
+        other = copy.copy(self)
+        other.kv_cache = kv_cache
+        return other
 
     def model(self, dtype: torch.dtype, attention: str = "eager") -> LazyModel:
         if (dtype, attention) not in self._models:
@@ -73,182 +97,115 @@ class Replay:
         return self._models[dtype, attention]
 
     def exact_model(self, dtype: torch.dtype, attention: str = "eager") -> LazyModel:
-        """One that rounds no inputs, whatever the side's kernels do."""
+        """A new one that rounds no inputs, whatever the side's kernels do."""
         return self.reference.model(self.side, dtype, attention, exact=True)
 
     @property
     def quick_attention(self) -> str:
-        """The fastest backend that computes what the model's eager code does."""
-        longest = max(len(s.prompt_ids) for s in self.trace.manifest.sequences)
-        fused = longest > _LONGEST_EAGER and _fusable(self.reference.skeleton)
-        return self.attention if fused else "eager"
+        """The fastest back end that computes what the model's eager code does. Fused attention has
+        no form for a cap on the scores or for sinks, and some versions drop those without a word.
+        """
+        if max(len(s.prompt_ids) for s in self.trace.manifest.sequences) <= LONGEST_WHOLE:
+            return "eager"
+        modules, extras = self.reference.skeleton.modules(), ("attn_logit_softcapping", "sinks")
+        is_plain = all(getattr(m, name, None) is None for m in modules for name in extras)
+        return "sdpa" if is_plain else "eager"
 
     def selections(self, forced: Selections | None = None) -> Selections | None:
-        return Selections(forced) if self.routes else None
+        return Selections(forced) if self.is_moe else None
 
-    def run(
-        self,
-        lazy: LazyModel,
-        visit: Callable[[list[Pair]], None],
-        judged: Collection[str] | None,
-        **options: Any,
-    ) -> PinnedRun:
-        """`options` are those of `PinnedRun`."""
-        title, options = (
-            self.side.upper(),
-            {
-                "stage": "taking a closer look",
-                "kv_cache": self.kv_cache,
-                "loose": self.loose,
-                **options,
-            },
-        )
-        run = PinnedRun(self.trace, lazy, visit, judged, self.rank or 0, title=title, **options)
-        whole = any(block_of(span)[1] is None for span in run.spans)
-        whole |= any(is_block(place[0]) for place in self.loose)
-        # In place of an inf or NaN, the run goes on with what it computed itself.
-        if not judged or run.watch or whole or not self.finite:
-            return run.run()
-        with idle_attention(lazy.model, self.trace, judged):
-            return run.run()
+    @contextmanager
+    def showing(self, stage: str) -> Iterator[None]:
+        """Show the progress of the runs inside, step by step."""
+        steps, before = len(self.trace.manifest.steps), self.tick
+        with progress_bar(self.side.upper()) as progress:
+            self.tick = lambda step: progress(f"{stage}, step {step}", step, steps)
+            try:
+                yield
+            finally:
+                self.tick = before
 
-    def screen(self) -> None:
-        """The first pass. What it leaves faulty is only a suspect: see `yardstick`."""
-        screen, selections = self.model(torch.float32, self.quick_attention), self.selections()
-        known = {name for name, _ in screen.model.named_modules()} - screen.unknown
-        filtered = bool(self.trace.manifest.detail.filters)
-        self.judgements = {
-            name: self.blank(name)
-            for name in self.trace.sites
-            if name in known and (self.trace.modules[name].replayable or not filtered)
-        }
+    def units(self) -> list[str]:
+        """What can be run alone: each block, and last the root, which is all the rest."""
+        if self.blocks.names:
+            try:
+                self._prepare(self.model(torch.float32, self.quick_attention))
+            except Exception:  # if it is more than shared state, running the model whole raises it
+                self.run_whole()
+        return [*self.blocks.names, ROOT]
 
-        later: list[tuple[Judgement, list[Measured]]] = []
+    def run_whole(self) -> None:
+        """From now on, treat the model as one unit."""
+        self.blocks.names = []
 
-        def note(pairs: list[Pair]) -> None:
-            integers = self.measure.integers(pairs, selections.latest if selections else [])
-            first = pairs[0]
-            judgement = self.judgements.get(str(first.record.owner))
-            if judgement is not None:
-                later.extend((judgement, m) for m in [integers, *self.measure.floats_later(pairs)])
-                if self._is_head(first.record):
-                    rows = (as_rows(x, first.record) for x in (first.recorded, first.computed))
-                    judgement.local_kl.append(self._counted_kl(first.record, [_kl(*rows)]))
+    def unit_of(self, module: str) -> str:
+        return self.blocks.block_of(module) or ROOT
 
-        def stream(record: Record, rows: Blocks) -> None:
-            judgement, kl = self.judgements.get(record.module), []
+    def _prepare(self, lazy: LazyModel) -> object:
+        source = replace(self.source, loose=frozenset())
+        with carrying_state(lazy.model, self.trace):
+            return self.blocks.prepare(
+                lambda: Pins(source, lazy, Pinning(())), self.kv_cache, self.tick
+            )
 
-            def with_kl() -> Blocks:
-                for block in rows:
-                    kl.append(_kl(*block))
-                    yield block
+    def run(self, lazy: LazyModel, asked: Pinning, ahead: Ahead | None = None) -> Pins:
+        """Run as little of the model as the judged modules need."""
+        pins, free = Pins(replace(self.source, ahead=ahead), lazy, asked), asked.unpinned
+        unpinned = {place[0] for place in (*self.source.loose, *free)}
+        crossed = {name for name in unpinned if self.unit_of(name) in (name, ROOT)}
+        units = {self.unit_of(name) for name in asked.judged}
+        units |= {b for name in asked.watch for b in self.blocks.names if is_within(b, name)}
+        with carrying_state(lazy.model, self.trace):
+            if ROOT in units or crossed:
+                if self.blocks.names:
+                    self._prepare(lazy)  # it learns which blocks the model cannot do without
+                self.blocks.run_model(pins, self.kv_cache, units | crossed, self.tick)
+            else:
+                prepared = self._prepare(lazy)
+                for name in (name for name in self.blocks.names if name in units):
+                    self.blocks.run_block(pins, name, prepared, self.tick)
+        self._trim()
+        return pins
 
-            if judgement is not None:
-                later.append((judgement, self.measure.streamed(record, with_kl())))
-                judgement.local_kl += [self._counted_kl(record, kl)] * self._is_head(record)
+    def expected(self, asked: Pinning, lazy: LazyModel | None = None) -> Calls:
+        """What the reference computes wherever the judged modules act, on the replay's device.
 
-        shared, whole = self.reference.shared, self.rank is None
-        ahead = shared.ahead if shared and whole and shared.ahead.trace is self.trace else None
-        options = {"selections": selections, "ahead": ahead, "stream": stream if whole else None}
-        try:
-            run = self.run(screen, note, None, stage="replaying", **options)
-        finally:
-            self.measure.finish()
-        for judgement, measured in later:
-            judgement.measured += measured
-        self.pinned, self.weightless = run.pinned, run.called & screen.unknown
-        # A parent can't be judged either, if a child without weights was not recorded.
-        for name in self.weightless:
-            self.judgements.pop(self.recorded_ancestor(name), None)
-
-    def recorded_ancestor(self, name: str) -> str:
-        while name and name not in self.trace.sites:
-            name = name.rpartition(".")[0]
-        return name
-
-    def blank(self, name: str) -> Judgement:
-        u, module = self.measure.u, self.trace.modules[name]
-        if not module.leaf and declared_kv_dtype(self.trace) and module.kernel:
-            return Judgement(name, max(t.FLOOR_FP8_CACHE, t.FLOOR_CHAIN * u))
-        if is_fine(u):
-            return Judgement(name, t.FLOOR_FP32 * u)
-        if name in self.with_tables or name.endswith("experts"):
-            return Judgement(name, t.FLOOR_CHAIN * u)
-        if not module.leaf:
-            return Judgement(name, t.FLOOR_PARENT * u)
-        return Judgement(name, (t.FLOOR_PACKED if module.kernel else t.FLOOR_LEAF) * u)
-
-    def _is_head(self, record: Record) -> bool:
-        """There, an error that is small beside the logits can do all the harm."""
-        is_head = record.io == "out" and self.trace.modules[record.module].layer is None
-        is_head = is_head and record.stream == "decoder" and record.is_float
-        return is_head and self.trace.generates and row_width(record) == self._vocabulary
-
-    @cached_property
-    def _vocabulary(self) -> int | None:
-        return next(map(row_width, self.trace.logits), None)
-
-    def _counted_kl(self, record: Record, parts: list[torch.Tensor]) -> torch.Tensor:
-        kl = torch.cat(parts)
-        return kl[self.measure.counted(record) & kl.isfinite()]
-
-    def groups(self, names: list[str]) -> Iterator[list[str]]:
-        group: list[str] = []
-        size = 0
-        for name in names:
-            shapes = {m.record.key: m.record.shape for m in self.judgements[name].measured}
-            needed = 3 * self.precise.itemsize * sum(map(math.prod, shapes.values()))
-            if group and size + needed > _KEPT_BYTES:
-                yield group
-                group, size = [], 0
-            group.append(name)
-            size += needed
-        if group:
-            yield group
-
-    def expected(
-        self, names: Collection[str], lazy: LazyModel | None = None, **options: Any
-    ) -> Calls:
-        """What the reference, or another sound model, computes wherever these modules act.
-
-        Of a span, only what leaves it.
+        By default it runs in a dtype that is finer than the side's.
         """
         calls: Calls = []
-
-        def keep(pairs: list[Pair]) -> None:
-            if pairs[0].record.io == "out" or not options.get("spans"):
-                calls.append([_copy(pair) for pair in pairs])
-
+        asked = replace(asked, visit=lambda pairs: calls.append(list(map(_copy, pairs))))
         try:
-            self.run(lazy or self.model(self.precise), keep, names, **options)
+            self.run(lazy or self.model(self.precise, self.quick_attention), asked)
         except Exception:
             if lazy is not None or self.precise == torch.float32:
                 raise
             self.precise = torch.float32  # some models' code, and some devices, have no float64
-            if options.get("selections"):
-                options["selections"].choices.clear()
-            return self.expected(names, **options)
+            if asked.selections:
+                asked.selections.choices.clear()
+            return self.expected(asked)
         return calls
 
+    def outputs_of(self, module: str) -> list[Pair]:
+        """On the host: what the reference makes of a module's recorded inputs, with nothing pinned
+        inside it.
+        """
+        inside = (r for r in self.trace.records() if r.owner is not None and r.module != module)
+        places = {record.place for record in inside if is_within(str(record.owner), module)}
+        pairs = (
+            pair for call in self.expected(Pinning([module], unpinned=places)) for pair in call
+        )
+        own = (pair for pair in pairs if (pair.record.module, pair.record.io) == (module, "out"))
+        return [on_the_host(pair) for pair in own]
 
-def _kl(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    parts = [
-        kl_divergence(*(widen(x[start:stop]).log_softmax(-1) for x in (expected, actual)))
-        for start, stop in blocks(*actual.shape)
-    ]
-    return torch.cat(parts)
+
+def on_the_host(pair: Pair) -> Pair:
+    given = None if pair.given is None else pair.given.cpu()
+    return replace(pair, recorded=pair.recorded.cpu(), computed=pair.computed.cpu(), given=given)
 
 
 def _copy(pair: Pair) -> Pair:
+    """The model may go on to write to these tensors."""
     given = None if pair.given is None else pair.given.clone()
-    return Pair(pair.record, pair.recorded.clone(), pair.computed.clone(), given)
-
-
-def _fusable(model: torch.nn.Module) -> bool:
-    """Whether fused attention computes what this model's eager code does.
-
-    Fused attention needs no memory for the scores, so it screens long prompts far faster. It has no
-    form for a cap on the scores or for sinks, and some versions drop those without a word.
-    """
-    extras = ("attn_logit_softcapping", "sinks")
-    return not any(getattr(m, n, None) is not None for m in model.modules() for n in extras)
+    return replace(
+        pair, recorded=pair.recorded.clone(), computed=pair.computed.clone(), given=given
+    )

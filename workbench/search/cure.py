@@ -17,10 +17,10 @@ from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing
 from workbench.config.paste import rewrite
 from workbench.config.settings import Config
+from workbench.crosschecks.quantisation import NO_ROUNDING
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
-from workbench.explain.placement import Question, answer
 from workbench.explain.rounding import costliest_first
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import Alignment
@@ -28,8 +28,8 @@ from workbench.metrics.dtypes import is_fine, roundoff
 from workbench.metrics.findings import SideName
 from workbench.metrics.harm import measure_harm
 from workbench.metrics.observation import observe
-from workbench.replay.pair import replay_pair
-from workbench.replay.quantisation import NO_ROUNDING
+from workbench.pipeline import Question, judge
+from workbench.placement import answer
 from workbench.runner.pair import following
 from workbench.runner.session import Session
 from workbench.runner.sides import Side
@@ -142,7 +142,7 @@ class Cure:
         names = [f.module for f in evidence.findings if f.side == self.name and f.module]
         names += [op.module for op in evidence.overflows]
         if self.kind == "precision":
-            names += costliest_first(self.case.seen, evidence.added.get(self.name, {}))
+            names += costliest_first(self.case.seen, evidence.measured(self.name))
         return [name for name in dict.fromkeys(names) if name != ROOT]
 
     def _replacements(
@@ -233,8 +233,8 @@ class Cure:
             cured = seen.harm.nonfinite or harm.worst <= t.CURED_SHARE * seen.harm.worst
         elif cured:
             sides, again = {**self.case.sides, self.name: side}, observe(traces["a"], traces["b"])
-            anew = replay_pair(again, sides, self.case.device)
-            proved = anew.is_complete(again) or not self.case.evidence.complete
+            anew = judge(again, sides, self.case.device)
+            proved = anew.replayed.is_complete or not self.case.evidence.complete
             cured = proved and not any(finding.side == self.name for finding in anew.findings)
         texts = tuple(sequence.text for sequence in after.manifest.sequences)
         return Trial(change, cured, harm, texts, side=self.name)

@@ -9,11 +9,11 @@ from functools import cached_property
 
 from workbench.base.errors import UsageError
 from workbench.config.images import image_parts
+from workbench.crosschecks.folds import Twin, dense_twin
 from workbench.explain.investigation import Investigation
 from workbench.metrics.findings import SIDES, SideName, other_side
 from workbench.metrics.question import quantisation
-from workbench.replay.folds import Twin, dense_twin
-from workbench.replay.reference import Reference
+from workbench.reference.model import Reference
 
 _DENSE_BYTES = 2  # quantisers store what they leave alone in 16 bits
 

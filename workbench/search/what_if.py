@@ -17,7 +17,7 @@ import torch
 from workbench.checkpoint.lazy import tiles
 from workbench.explain.quantisation import recorded_inputs
 from workbench.metrics.divergence import relative_error
-from workbench.replay.reference import Reference
+from workbench.reference.model import Reference
 from workbench.trace.reader import Trace
 
 LABEL = "emulation: sums were split and rounded in torch; no GPU kernel ran"

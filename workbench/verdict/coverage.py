@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
+from collections.abc import Iterator
 
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, module_name, percent
 from workbench.checkpoint.architecture import dimension
 from workbench.config.pairs import join_pairs
+from workbench.crosschecks.blame import may_share_code, rests_on_model_code
+from workbench.crosschecks.run import Checked
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Check, Finding
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import differing_causes, separating_run
-from workbench.replay.blame import may_share_code, rests_on_model_code
 from workbench.replay.pair import Replayed
 from workbench.replay.side import ONLY_LOGPROBS
 from workbench.trace.reader import Trace
 from workbench.trace.schema import LOGPROBS, ROOT
 
-CONVENTION = "A convention, and no fault"
+_CONVENTION = "A convention, and no fault"
 SEVERAL_CAUSES = "The sides differ in more than one setting"
 
 
-def checks_of(seen: Observation, replayed: Replayed) -> list[Check]:
+def checks_of(checked: Checked) -> list[Check]:
+    replayed, seen = checked.replayed, checked.replayed.seen
     causes = differing_causes(seen.settings)
     differing = f"they differ in {listing(causes)}" if causes else "no setting differs"
     asked = [s.name for s in seen.settings if s.group == "asked" and s.differs]
@@ -40,8 +43,8 @@ def checks_of(seen: Observation, replayed: Replayed) -> list[Check]:
         Check("Same tokens", bool(seen.alignment.tokens), f"{tokens} compared"),
         Check("Harm", seen.harm is not None, measured),
         *[Check("Divergence", bool(seen.matched), matched)] * (not seen.has_logprobs),
-        *(check for check in replayed.checks if check.detail != ONLY_LOGPROBS.why),
-        *replayed.unfinished,
+        *_replays(replayed),
+        *checked.unfinished,
     ]
     for side, trace in seen.traces.items():
         errors = [
@@ -50,7 +53,7 @@ def checks_of(seen: Observation, replayed: Replayed) -> list[Check]:
         if errors:
             detail = f"its logits are within {percent(max(errors))} of the captured run's"
             checks.append(Check(f"{side.upper()} without hooks", True, detail))
-    for side, scored in replayed.scored.items():
+    for side, scored in checked.scored.items():
         outcomes = (
             f"{' + '.join(conditions) or 'alone'}: {'sound' if is_sound else 'WRONG'}"
             for conditions, is_sound in scored.outcomes.items()
@@ -65,20 +68,33 @@ def checks_of(seen: Observation, replayed: Replayed) -> list[Check]:
         if ways:
             detail = "; ".join(f"{count(n, 'module')} with {way}" for way, n in ways.most_common())
             checks.append(Check(f"Quantised kernels of {side.upper()}", True, detail))
-    for side, drift in replayed.drifts.items():
+    for side, drift in checked.drifts.items():
         detail = (
-            f"its logits are {percent(drift.own.median)} off, and a sound model's "
-            f"{percent(drift.sound.median)}"
+            f"its logits are {percent(drift.own.median)} off, and the reference's in its dtype "
+            f"{percent(drift.expected.median)}"
         )
-        checks.append(Check(f"The sum in {side.upper()}", True, detail))
-    runs = {side: seen.traces[side].manifest.detail.repeats for side in replayed.leaps}
+        checks.append(Check(f"End-to-end check of {side.upper()}", True, detail))
+    runs = {side: seen.traces[side].manifest.detail.repeats for side in checked.leaps}
     if runs and max(runs.values()) == 1 and not seen.has_logprobs:
         checks.append(Check("Repeatability", False, "each side ran once"))
     for side in (side for side, number in runs.items() if number > 1):
-        noise = [_noise(leap) for leap in replayed.leaps[side]]
+        noise = [_noise(leap) for leap in checked.leaps[side]]
         detail = noise[-1] if noise else f"{runs[side]} runs are identical"
         checks.append(Check(f"Repeatability of {side.upper()}", True, detail))
     return checks
+
+
+def _replays(replayed: Replayed) -> Iterator[Check]:
+    if replayed.reference is None and replayed.obstacles["b"] is not ONLY_LOGPROBS:
+        yield Check("Pinned replay", False, replayed.obstacles["b"].why)
+    for side, trace in replayed.seen.traces.items() if replayed.reference else ():
+        name, obstacle = f"Pinned replay of {side.upper()}", replayed.obstacles.get(side)
+        if obstacle and obstacle is not ONLY_LOGPROBS:
+            yield Check(name, False, obstacle.why)
+        elif side in replayed.judged:
+            judged = len(trace.sites) - len(replayed.unjudged(side))
+            total = count(len(trace.sites), "module")
+            yield Check(name, True, f"{judged} of {total} judged on their own inputs")
 
 
 def _experts_reached(trace: Trace) -> list[Check]:
@@ -99,7 +115,8 @@ def _noise(leap: Finding) -> str:
     return f"{module_name(leap.module or '')} {leap.what}"
 
 
-def notes_of(seen: Observation, replayed: Replayed) -> list[str]:
+def notes_of(checked: Checked) -> list[str]:
+    seen = checked.replayed.seen
     notes, causes, parted = [], differing_causes(seen.settings), seen.alignment.parted
     if seen.estimated:
         notes.append(
@@ -123,12 +140,12 @@ def notes_of(seen: Observation, replayed: Replayed) -> list[str]:
             f"The sides were fed different tokens ({where}), so they are compared up to the "
             f"first differing token. {step}".rstrip()
         )
-    for side, leaps in replayed.leaps.items():
+    for side, leaps in checked.leaps.items():
         if leaps and not any(
-            (f.side, f.module) == (side, leaps[0].module) for f in replayed.findings
+            (f.side, f.module) == (side, leaps[0].module) for f in checked.findings
         ):
             notes.append(f"In {side.upper()}, {_noise(leaps[0])}, within rounding.")
-    errors = [f.error for f in replayed.findings if f.error and not f.birth]
+    errors = [f.error for f in checked.findings if f.error and not f.birth]
     logits = seen.divergences.get(ROOT)
     cancel = len(errors) > 1 and logits and min(errors) > t.CANCELS * logits.median
     if cancel and not seen.harmful:
@@ -136,29 +153,30 @@ def notes_of(seen: Observation, replayed: Replayed) -> list[str]:
             "Most of these differences are gone by the logits. Some may be a convention, with a "
             "smaller fault among them: look for the one that is unlike the rest."
         )
-    return notes + _conventions(replayed) + _reference(replayed)
+    return notes + _conventions(checked) + _reference(checked)
 
 
-def _conventions(replayed: Replayed) -> list[str]:
+def _conventions(checked: Checked) -> list[str]:
     notes = []
-    for side, judged in replayed.judged.items():
+    for side, (judged, *_) in checked.replayed.judged.items():
         if judged.conventions:
             modules = listing((module_name(m) for c in judged.conventions for m in c.modules), 4)
             spans = listing((module_name(c.span) for c in judged.conventions), 3)
             notes.append(
-                f"{CONVENTION}: {side.upper()} differs from the reference at {modules}, "
+                f"{_CONVENTION}: {side.upper()} differs from the reference at {modules}, "
                 f"and that cancels within {spans}."
             )
-        if judged.replays[0].measure.shifted and not any(f.side == side for f in replayed.findings):
+        is_shifted = any(errors.shifted for errors in judged.errors.values())
+        if is_shifted and not any(f.side == side for f in checked.findings):
             notes.append(
-                f"{CONVENTION}: {side.upper()}'s logits differ from the reference's by "
+                f"{_CONVENTION}: {side.upper()}'s logits differ from the reference's by "
                 "a constant for each token, which changes no probability."
             )
     return notes
 
 
-def _reference(replayed: Replayed) -> list[str]:
-    reference, notes = replayed.reference, []
+def _reference(checked: Checked) -> list[str]:
+    reference, notes = checked.replayed.reference, []
     if reference is None:
         return []
     if reference.lender and reference.own_code not in ([], [ROOT]):
@@ -171,9 +189,9 @@ def _reference(replayed: Replayed) -> list[str]:
         f"{side.upper()}'s weights differ from the other side's by a factor for each channel, as "
         "AWQ and SmoothQuant leave them. They were compared with those factors fitted."
         for side, factors in reference.factors.items()
-        if factors and not any(finding.side == side for finding in replayed.findings)
+        if factors and not any(finding.side == side for finding in checked.findings)
     ]
-    accused = [f for f in replayed.findings if f.side == "b" and not f.doubted]
+    accused = [f for f in checked.findings if f.side == "b" and not f.doubted]
     if (
         may_share_code(reference, "a")
         and not may_share_code(reference, "b")

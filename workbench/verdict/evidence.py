@@ -7,25 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from workbench.base.text import count
+from workbench.crosschecks.end_to_end import Spread
+from workbench.crosschecks.logprobs import Scored
+from workbench.crosschecks.run import Checked
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Check, Finding, SideName, at_module, ranked
 from workbench.metrics.jumps import first_suspect
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import is_lossy_by_choice
-from workbench.replay.band import Spread
-from workbench.replay.logprobs import Scored
 from workbench.replay.pair import Replayed
-from workbench.replay.states import CLEAN, FAULTY, Added, State, unjudged
+from workbench.replay.results import ModuleResult, NoReplay, Reason
 from workbench.trace.schema import Operation
 from workbench.verdict.coverage import checks_of, closer_look, notes_of
-from workbench.verdict.gaps import States, find_gaps
+from workbench.verdict.gaps import Results, find_gaps
 from workbench.verdict.rules import Gap, Status, decide
 from workbench.verdict.tested import Tested, reach_of
-
-_DOUBTED = unjudged(
-    "they differ from a reference that may itself be wrong",
-    "Judge the traces again under another, unpatched release of the model's code.",
-)
 
 
 @dataclass(frozen=True)
@@ -33,10 +29,11 @@ class Evidence:
     status: Status
     findings: Sequence[Finding]
     gaps: Sequence[Gap]
-    states: States
-    complete: bool  # every site of both sides was judged
-    added: Mapping[SideName, Mapping[str, Added]]
-    band: Mapping[str, Spread]  # a sound model's divergence, at each block
+    results: Results
+    obstacles: Mapping[SideName, NoReplay]  # of the sides that had no replay
+    complete: bool  # every module of both sides was judged
+    has_convention: bool
+    expected: Mapping[str, Spread]  # the divergence that rounding gives, at each block
     unrepeatable: Sequence[Finding]
     suspect: Finding | None  # where to look, when nothing is proved
     closer_look: str | None  # after fingerprints: the layers to capture in full
@@ -49,35 +46,43 @@ class Evidence:
     # What explaining adds.
     overflows: Sequence[Operation] = ()  # the worst in each module
     operations: Sequence[Operation] = ()  # of the culprit
-    operations_rerun: bool = False  # those are the side's own, and not a sound module's
+    operations_rerun: bool = False  # those are the side's own, and not the reference's
     cost: Mapping[str, float] = field(default_factory=dict)  # of quantising, per module
 
+    def measured(self, side: SideName) -> dict[str, ModuleResult]:
+        return {name: result for name, result in self.results[side].items() if result.is_measured}
 
-def weigh(seen: Observation, replayed: Replayed) -> Evidence:
-    failed, findings = seen.a.failed or seen.b.failed, ranked(replayed.findings)
-    states = {side: site_states(seen, replayed, side, findings) for side in seen.traces}
-    gaps, complete = find_gaps(seen, replayed, states), replayed.is_complete(seen)
+
+def weigh(checked: Checked) -> Evidence:
+    replayed, seen = checked.replayed, checked.replayed.seen
+    failed, findings = seen.a.failed or seen.b.failed, ranked(checked.findings)
+    results = with_findings(replayed.results, checked.findings)
+    gaps, complete = find_gaps(checked, results), replayed.is_complete
     harmful = seen.harmful and not (complete and not findings and _is_down_to_ties(seen, gaps))
-    if replayed.scored and seen.harm and not findings:  # a phase is then as little as one token
+    if checked.scored and seen.harm and not findings:  # a phase is then as little as one token
         harmful &= seen.harm.kl > t.COLLAPSE_KL
-    suspect = None if failed or complete else _unproved(seen, replayed) or first_suspect(seen)
+        harmful &= not any(scored.quantised for scored in checked.scored.values())
+    suspect = None if failed or complete else _unproved(replayed) or first_suspect(seen)
     layers, advice = closer_look(seen, next(iter(findings), suspect))
+    reasons = {result.reason for own in results.values() for result in own.values()}
+    conventions = (rank.conventions for ranks in replayed.judged.values() for rank in ranks)
     return Evidence(
         status=decide(failed, findings, harmful, gaps),
         findings=findings,
         gaps=gaps,
-        states=states,
+        results=results,
+        obstacles=replayed.obstacles,
         complete=complete,
-        added={side: _added(replayed, side, findings) for side in replayed.judged},
-        band=replayed.band,
-        unrepeatable=[leap for leaps in replayed.leaps.values() for leap in leaps],
+        has_convention=Reason.CONVENTION in reasons or any(conventions),
+        expected=checked.expected,
+        unrepeatable=[leap for leaps in checked.leaps.values() for leap in leaps],
         suspect=suspect,
         closer_look=layers,
-        checks=checks_of(seen, replayed),
-        notes=notes_of(seen, replayed) + advice,
+        checks=checks_of(checked),
+        notes=notes_of(checked) + advice,
         tested=reach_of(seen),
-        scored=replayed.scored,
-        trigger=next((s.trigger for s in replayed.scored.values() if s.findings), ()),
+        scored=checked.scored,
+        trigger=next((s.trigger for s in checked.scored.values() if s.findings), ()),
     )
 
 
@@ -96,38 +101,36 @@ def with_checkpoint_errors(evidence: Evidence, errors: Sequence[str]) -> Evidenc
     )
 
 
-def _unproved(seen: Observation, replayed: Replayed) -> Finding | None:
+def _unproved(replayed: Replayed) -> Finding | None:
     """The first module that differs from the reference, though that is no proof of a fault."""
-    for side, judged in reversed(replayed.judged.items()):
-        trace = seen.traces[side]
-        differing = (n for n in trace.sites if n in judged.added and judged.added[n].excess > 1)
-        for name in (n for n in differing if replayed.state(side, n).name == "unjudged"):
+    for side in reversed(list(replayed.judged)):
+        trace, results = replayed.seen.traces[side], replayed.results[side]
+        for name in (name for name in replayed.unjudged(side) if results[name].excess > 1):
             return at_module(trace, side, name, "arithmetic", "differs from the reference")
     return None
 
 
-def _added(replayed: Replayed, side: SideName, findings: Sequence[Finding]) -> dict[str, Added]:
-    """Rows with an inf or NaN are not measured. A module that had only those has no figure, and
-    one that made them has added without bound.
+def with_findings(results: Results, findings: Sequence[Finding]) -> Results:
+    """The replay's results, with what other checks have found of single modules.
+
+    A module that the replay faulted becomes unjudged if a finding `explains` it, and never clean.
     """
-    origins = {f.module for f in findings if f.side == side and f.birth}
-    return {
-        name: replace(added, error=math.inf) if name in origins else added
-        for name, added in replayed.judged[side].added.items()
-        if name in origins or added.error or replayed.state(side, name).name != "unjudged"
-    }
-
-
-def site_states(
-    seen: Observation, replayed: Replayed, side: SideName, findings: Sequence[Finding]
-) -> dict[str, State]:
-    """A site is faulty where a finding stands, whichever step made it."""
-    found = {f.module: _DOUBTED if f.doubted else FAULTY for f in findings if f.side == side}
-    states = {site.module.name: replayed.state(side, site.module.name) for site in seen.sites}
-    # The replay's own word can have been moved to the other side, or to an earlier module.
-    return {
-        name: found.get(name, CLEAN if state == FAULTY else state) for name, state in states.items()
-    }
+    new = {side: dict(own) for side, own in results.items()}
+    for side, name in (place for finding in findings for place in finding.explains):
+        if name in new[side] and new[side][name].state == "faulty":
+            new[side][name] = replace(new[side][name], reason=Reason.OTHER_SIDES_WEIGHTS)
+    for finding in ranked(findings):
+        if (result := new[finding.side].get(str(finding.module))) is None:
+            continue
+        reason = result.reason if result.state == "faulty" else Reason.FOUND_BY_ANOTHER_CHECK
+        # Rows with an inf or NaN are not measured. The module that made them has no bound.
+        is_origin = finding.birth and not math.isnan(result.allowed)
+        new[finding.side][str(finding.module)] = replace(
+            result,
+            reason=Reason.REFERENCE_IN_DOUBT if finding.doubted else reason,
+            error=math.inf if is_origin else result.error,
+        )
+    return new
 
 
 def _is_down_to_ties(seen: Observation, gaps: Sequence[Gap]) -> bool:

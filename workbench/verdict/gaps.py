@@ -1,45 +1,48 @@
-"""What is not accounted for, of the four things that `agree` needs: settings, inputs, the sum and
-sites. Each function is pure.
+"""What is not accounted for, of the four things that `agree` needs: settings, inputs, modules and
+the end-to-end check. Each function is pure.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from workbench.base.text import count, listing, module_name, percent
 from workbench.config.images import image_parts
+from workbench.crosschecks.run import Checked
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import SideName, other_side
 from workbench.metrics.jumps import plain_bounds, within_rounding
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import quantisation
 from workbench.recorder.generation import QUANTISED_CACHE
-from workbench.replay.pair import Replayed
-from workbench.replay.states import State
+from workbench.replay.pair import REPORT_IT
+from workbench.replay.results import ModuleResult
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, TRAINING_MODE, UNRELATED, block_of, enclosing
 from workbench.verdict.configs import config_differences
 from workbench.verdict.rules import Gap
+from workbench.verdict.unjudged import words_for
 
-States = Mapping[SideName, Mapping[str, State]]
+Results = Mapping[SideName, Mapping[str, ModuleResult]]
 
 
-def find_gaps(seen: Observation, replayed: Replayed, states: States) -> list[Gap]:
+def find_gaps(checked: Checked, results: Results) -> list[Gap]:
     """Those that matter come first."""
+    seen = checked.replayed.seen
     if seen.a.failed or seen.b.failed:
-        return [] if seen.has_logprobs else list(_sites(seen, states, []))
+        return [] if seen.has_logprobs else list(_modules(checked, results))
     gaps = [*_generation(seen), *_idle_differences(seen), *_integer_results(seen)]
-    gaps += _unexercised_keys(seen, replayed)
+    gaps += _unexercised_keys(seen, checked)
     for side, trace in seen.traces.items():
         gaps += [
-            *_without_hooks(seen, replayed, side),
+            *_without_hooks(seen, checked, side),
             *_settings(seen, side),
             *_unread(trace, side),
             *_unseen_ids(trace, side),
         ]
-    gaps += [*_tokens(seen, replayed), *_the_sum(seen, replayed), *_unhooked(seen, replayed)]
-    gaps += _sites(seen, states, replayed.scored)
+    gaps += [*_tokens(seen, checked), *_end_to_end(seen, checked), *_unhooked(seen, checked)]
+    gaps += _modules(checked, results)
     return sorted(gaps, key=lambda gap: not gap.matters)
 
 
@@ -87,12 +90,12 @@ def _idle_differences(seen: Observation) -> Iterator[Gap]:
         yield Gap("cache", "no step read from the KV cache", "Ask for two or more new tokens.")
 
 
-def _unexercised_keys(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
+def _unexercised_keys(seen: Observation, checked: Checked) -> Iterator[Gap]:
     """A key that differs and leaves every module right may still act on other prompts, as a window
     does on longer ones. Where a fault was found, the settings show the keys.
     """
-    model = replayed.reference.skeleton if replayed.reference else None
-    for one in [] if replayed.findings else config_differences(seen.a, seen.b, model):
+    model = checked.replayed.reference.skeleton if checked.replayed.reference else None
+    for one in [] if checked.findings else config_differences(seen.a, seen.b, model):
         why = f"the config says {_shown(one.a)} in A and {_shown(one.b)} in B, and these prompts "
         step = "Give both sides the same value, or a prompt on which it acts, such as a longer one."
         yield Gap(one.key, f"{why}did not show what that changes", step)
@@ -109,9 +112,9 @@ def _integer_results(seen: Observation) -> Iterator[Gap]:
             )
 
 
-def _without_hooks(seen: Observation, replayed: Replayed, side: SideName) -> Iterator[Gap]:
-    manifest, sound = seen.traces[side].manifest, replayed.band.get(ROOT)
-    allowed = max(plain_bounds(seen.roundoff)[1], t.MARGIN * sound.worst if sound else 0)
+def _without_hooks(seen: Observation, checked: Checked, side: SideName) -> Iterator[Gap]:
+    manifest, expected = seen.traces[side].manifest, checked.expected.get(ROOT)
+    allowed = max(plain_bounds(seen.roundoff)[1], t.MARGIN * expected.worst if expected else 0)
     # Large logits round coarsely, and so tip closer choices.
     deficit = max(t.NOT_REPRODUCED, t.MARGIN * seen.roundoff * seen.ranges[side].site(ROOT).max_abs)
     for index, sequence in enumerate(manifest.sequences):
@@ -129,8 +132,8 @@ def _without_hooks(seen: Observation, replayed: Replayed, side: SideName) -> Ite
             step = "Switch off compilation, CUDA graphs and the rest one at a time, "
             step += "to learn which it is."
             fits = (
-                replayed.reference.fits(side)
-                if replayed.reference and side in replayed.judged
+                checked.replayed.reference.fits(side)
+                if checked.replayed.reference and side in checked.replayed.judged
                 else {}
             )
             if len(manifest.sequences) > 1 and any(fit.mixes_rows for fit in fits.values()):
@@ -150,6 +153,10 @@ def _settings(seen: Observation, side: SideName) -> Iterator[Gap]:
         yield Gap(
             f"{name} in {side.upper()}", why, "Compare the engine's own text with and without it."
         )
+    images = {manifest.requested.get("image") for manifest in (own, other)}
+    if side == "b" and len(images - {None}) == 2:
+        step = "Run each image's server, and give it as endpoint=URL."
+        yield Gap("the difference between the two images", "no container was started", step)
     for subject, why, step in own.detail.gaps:
         yield Gap(f"{subject} of {side.upper()}", why, step)
     if TRAINING_MODE in own.detail.overrides and TRAINING_MODE not in other.detail.overrides:
@@ -196,12 +203,12 @@ def _unseen_ids(trace: Trace, side: SideName) -> Iterator[Gap]:
         )
 
 
-def _tokens(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
+def _tokens(seen: Observation, checked: Checked) -> Iterator[Gap]:
     if seen.harm is None:
         why = "the sides have none in common"
         yield Gap("the logits", why, "Record both with the same head, on the same tokens.")
         return
-    if seen.alignment.parted and not (replayed.is_complete(seen) or replayed.scored):
+    if seen.alignment.parted and not (checked.replayed.is_complete or checked.scored):
         why = "the sides were fed different tokens from there on, and have no replay"
         where = listing(
             f"prompt {p} from position {at}" for p, at in sorted(seen.alignment.parted.items())
@@ -220,34 +227,34 @@ def _tokens(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
         )
 
 
-def _the_sum(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
-    for side, drift in replayed.drifts.items():
+def _end_to_end(seen: Observation, checked: Checked) -> Iterator[Gap]:
+    for side, drift in checked.drifts.items():
         if not drift.adds_up:
-            own, sound = drift.own, drift.sound
+            own, expected = drift.own, drift.expected
             yield Gap(
                 f"{side.upper()}'s divergence",
                 f"no one module is wrong, yet its logits are {percent(own.median)} off for "
                 "the median "
                 f"token and {percent(own.worst)} for the worst, where rounding gives "
-                f"{percent(sound.median)} and {percent(sound.worst)}",
+                f"{percent(expected.median)} and {percent(expected.worst)}",
                 "Run it in a wider dtype, where a smaller fault stands out.",
             )
-    for side in replayed.unsteady:
+    for side in checked.unsteady:
         why = "they differ from the first by more than rounding, and have no replay"
         yield Gap(
             f"{side.upper()}'s later runs",
             why,
             "Repeat this at the full level, with the checkpoint.",
         )
-    for check in replayed.unfinished:
-        yield Gap(
-            check.name.lower(), check.detail, "This is a limit of the workbench: please report it."
-        )
+    for check in checked.unfinished:
+        yield Gap(check.name.lower(), check.detail, REPORT_IT)
 
 
-def _unhooked(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
-    """Logprobs that fit the yardstick show that no module changed this output by more."""
-    for side, scored in replayed.scored.items():
+def _unhooked(seen: Observation, checked: Checked) -> Iterator[Gap]:
+    """Logprobs that are within their tolerance show that no module changed this output by more."""
+    for side, scored in checked.scored.items():
+        for subject, why, advice in scored.gaps:
+            yield Gap(f"{subject} of {side.upper()}", why, advice)
         manifest = seen.traces[side].manifest
         step = manifest.detail.next_step or "Capture it with hooks."
         if scored.trigger and "endpoint" in manifest.requested:  # the step ends in its pairs
@@ -255,32 +262,25 @@ def _unhooked(seen: Observation, replayed: Replayed) -> Iterator[Gap]:
         yield Gap(f"the modules of {side.upper()}", "only logprobs were seen", step, matters=False)
 
 
-def _sites(seen: Observation, states: States, scored: Container[SideName]) -> Iterator[Gap]:
-    """An unjudged site does not matter if A vouches for it: the two sides are within rounding of
-    each other everywhere, that site or a span around it included.
+def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
+    """An unjudged module does not matter if A vouches for it: the two sides are within rounding of
+    each other everywhere, that module or one around it included.
     """
+    seen = checked.replayed.seen
     close = seen.harm is not None and bool(seen.matched) and within_rounding(seen)
-    groups: dict[tuple[State, tuple[str, ...]], list[str]] = {}
-    for side, trace in seen.traces.items():
-        if side in scored:
-            continue
-        names: dict[State, list[str]] = {}
-        for name in (name for name in trace.sites if states[side][name].name == "unjudged"):
-            names.setdefault(states[side][name], []).append(name)
-        for state, sites in names.items():
-            groups.setdefault((state, tuple(sites)), []).append(side.upper())
-    for (state, members), sides in groups.items():
-        everything = all(
-            len(seen.traces[s].sites) == len(members) for s in seen.traces if s.upper() in sides
-        )
-        subject = (
-            f"{count(len(members), 'site')} of {listing(sides)} "
-            f"({listing(map(module_name, members), 3)})"
-        )
-        matched = (n in seen.divergences or enclosing(n, seen.divergences) for n in members)
-        yield Gap(
-            f"every site of {listing(sides)}" if everything else subject,
-            f"there was no replay ({state.why})" if everything else state.why,
-            state.next_step,
-            matters=not (close and all(matched)),
-        )
+    groups: dict[tuple[str, str, tuple[str, ...]], list[SideName]] = {}
+    for side in (side for side in seen.traces if side not in checked.scored):
+        names: dict[tuple[str, str], list[str]] = {}
+        for name in (n for n in seen.traces[side].sites if results[side][n].state == "unjudged"):
+            words = words_for(results[side][name].reason, checked.replayed.obstacles.get(side))
+            names.setdefault(words, []).append(name)
+        for words, members in names.items():
+            groups.setdefault((*words, tuple(members)), []).append(side)
+    for (why, next_step, modules), sides in groups.items():
+        owners = listing(side.upper() for side in sides)
+        subject = f"{count(len(modules), 'module')} of {owners}"
+        subject += f" ({listing(map(module_name, modules), 3)})"
+        if all(len(seen.traces[side].sites) == len(modules) for side in sides):
+            subject, why = f"every module of {owners}", f"there was no replay ({why})"
+        matched = (n in seen.divergences or enclosing(n, seen.divergences) for n in modules)
+        yield Gap(subject, why, next_step, matters=not (close and all(matched)))

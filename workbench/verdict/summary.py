@@ -12,7 +12,6 @@ from workbench.metrics.jumps import may_be_a_convention
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import is_lossy_by_choice
 from workbench.metrics.tolerances import COLLAPSE_ERROR, COLLAPSE_KL
-from workbench.verdict.coverage import CONVENTION
 from workbench.verdict.evidence import Evidence
 from workbench.verdict.rules import Gap
 from workbench.verdict.trigger import trigger_sentence
@@ -186,7 +185,7 @@ def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
         side, scored = list(evidence.scored.items())[-1]
         opening = (
             f"Only {side.upper()}'s logprobs were seen, and no module. They are within "
-            f"{number(scored.worst)} nats of the checkpoint's in float32, where rounding allows "
+            f"{number(scored.worst)} nats of {scored.against}, where {scored.rounding} allows "
             f"{number(scored.allowed)}."
         )
         gaps = _not_covered(evidence.gaps)
@@ -200,7 +199,7 @@ def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
     elif evidence.complete:
         causes = ["Rounding"]
         causes += ["the declared quantisation"] * is_lossy_by_choice(seen.a, seen.b)
-        causes += ["a convention"] * any(note.startswith(CONVENTION) for note in evidence.notes)
+        causes += ["a convention"] * evidence.has_convention
         verb = "explain" if len(causes) > 1 else "explains"
         opening = (
             f"{listing(causes)} {verb} every difference: on its own input, no module of either "

@@ -82,17 +82,17 @@ class Comparison:
             "median_error": divergence.median if divergence else math.nan,
         }
         for side, trace in self.seen.traces.items():
-            extent, added = getattr(site, side), self.evidence.added.get(side, {}).get(name)
+            extent, result = getattr(site, side), self.evidence.results[side][name]
             row |= {
                 f"max_abs_{side}": extent.largest if extent else math.nan,
                 f"nonfinite_{side}": extent.nonfinite if extent else 0,
                 f"flushed_{side}": getattr(divergence, f"flushed_{side}", 0),
-                f"added_{side}": added.error if added else math.nan,
-                f"allowed_{side}": added.allowed if added else math.nan,
+                f"added_{side}": result.error,
+                f"allowed_{side}": result.allowed if result.is_measured else math.nan,
                 f"dtype_{side}": trace.sites[name][0].ran_in if extent else None,
                 f"kernel_{side}": trace.modules[name].kernel if extent else None,
             }
         row["quantization_cost"] = self.evidence.cost.get(name, math.nan)
         return row | {
-            f"state_{side}": states[name].name for side, states in self.evidence.states.items()
+            f"state_{side}": own[name].state for side, own in self.evidence.results.items()
         }

@@ -28,6 +28,7 @@ from workbench.metrics.tokens import token_texts
 from workbench.metrics.tolerances import COLLAPSE_KL
 from workbench.trace.schema import Operation
 from workbench.verdict.summary import statement
+from workbench.verdict.unjudged import words_for
 from workbench.views import wording
 from workbench.views.comparison import Comparison
 from workbench.views.detail import detail, ranks
@@ -195,7 +196,11 @@ class Explorer:
                 for side in SIDES:
                     keys = ("state", "added", "allowed", "max_abs", "nonfinite", "dtype", "kernel")
                     own[side] = [row[f"{key}_{side}"] for key in keys]
-                    own[side].append(evidence.states[side][name].why)
+                    reason, obstacle = (
+                        evidence.results[side][name].reason,
+                        evidence.obstacles.get(side),
+                    )
+                    own[side].append(words_for(reason, obstacle)[0])
                 sizes = [row["error"], row["median_error"], row["quantization_cost"]]
                 inner = op and [op.code, op.true_max_abs, op.dtype]
                 modules.append({**own, "sizes": sizes, "overflow": inner})

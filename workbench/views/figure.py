@@ -25,10 +25,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from workbench.base.privacy import Scrubber
 from workbench.base.text import number, printable
+from workbench.crosschecks.logprobs import Scored
 from workbench.metrics.dtypes import limits
 from workbench.metrics.findings import SideName
 from workbench.metrics.tolerances import COLLAPSE_KL
-from workbench.replay.logprobs import Scored
 from workbench.views import wording
 from workbench.views.comparison import Comparison
 from workbench.views.layers import Column, Profile, calm_error, columns, not_comparable, profile

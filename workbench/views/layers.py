@@ -120,16 +120,17 @@ def curves(comparison: Comparison, among: list[Column]) -> Curves:
     # A convention, or a mix of ranks' work, can be far from the reference and still be no fault.
     accused = {(finding.side, finding.module) for finding in evidence.findings}
     excess = {
-        side: {n: one.excess for n, one in added.items() if one.excess <= 1 or (side, n) in accused}
-        for side, added in evidence.added.items()
+        side: {n: one.excess for n, one in own.items() if one.excess <= 1 or (side, n) in accused}
+        for side in SIDES
+        if (own := evidence.measured(side))
     }
-    sound = np.nan_to_num(most({name: spread.worst for name, spread in evidence.band.items()}))
+    sound = np.nan_to_num(most({name: spread.worst for name, spread in evidence.expected.items()}))
     band = BAND * np.maximum.accumulate(sound + comparison.seen.roundoff / 2)
     worst, median = (np.array([c.error(q, finite=True) for c in among]) for q in (1.0, 0.5))
     return Curves(
         worst,
         median,
-        band if evidence.band else None,
+        band if evidence.expected else None,
         {side: most(values) for side, values in excess.items()},
         {side: np.array([column.magnitude(side) for column in among]) for side in SIDES},
         most({op.module: op.true_max_abs or 0 for op in evidence.overflows}),

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from workbench import __version__
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, printable, strict_json
+from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.ranges import Ranges
 from workbench.trace.reader import Trace
 from workbench.views import wording
@@ -57,7 +58,7 @@ def capture_text(trace: Trace) -> str:
     if trace.failed:
         lines.append(f"failed ({trace.manifest.outcome.stage}): {trace.manifest.outcome.error}")
     risks = Ranges(trace).past_fp16
-    if risks:
+    if risks or (trace.sites and not trace.is_logprobs and compute_dtype(trace) != "float16"):
         lines.append(wording.fp16_warning(risks))
     return printable("\n".join(lines))
 

@@ -135,9 +135,12 @@ def fp16_risks(comparison: Comparison) -> dict[str, float]:
 
 
 def fp16_warning(risks: dict[str, float]) -> str:
+    inside = "Operations inside modules were not checked: `wb.fp16_overflows` does that."
+    if not risks:
+        return f"No recorded output is too large for float16. {inside}"
     return (
-        f"{count(len(risks), 'site')} would overflow in float16, with values up to "
-        f"{number(max(risks.values()))}: {listing(map(module_name, risks), 4)}."
+        f"The outputs of {count(len(risks), 'module')} would overflow in float16, up to "
+        f"{number(max(risks.values()))}: {listing(map(module_name, risks), 4)}. {inside}"
     )
 
 

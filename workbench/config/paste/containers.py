@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from workbench.config.paste import shell
 from workbench.config.paste import vocabulary as vllm
-from workbench.config.paste.items import IMAGE, Item, Scan
+from workbench.config.paste.items import Item, Scan
 from workbench.config.paste.shell import Word
 
 VLLM_IMAGE = re.compile(r"(\S*/)?vllm[\w.-]*/vllm[\w.-]*([:@]\S+)?|(\S*/)?vllm-openai\S*")
@@ -62,7 +62,7 @@ def read_container(words: list[Word], scan: Scan, variables: shell.Variables) ->
     # An option that is not known to stand alone, or a `$FLAGS`, hides the image's place.
     images = [text(word.text) for word in words[at:]]
     scan.image = next(filter(VLLM_IMAGE.fullmatch, images), next(iter(images), "")).strip() or None
-    scan.skipped += ["the container and its options", *[f"{IMAGE}{scan.image}"] * bool(scan.image)]
+    scan.skipped.append("the container and its options")
     if images and images[0].strip() != scan.image:
         scan.unread.append(f"the options {' '.join(images)}")
     workdir = _WORKDIR

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Span = tuple[int, int]
-IMAGE = "the image "  # starts the note on a container's
 
 
 @dataclass(frozen=True)

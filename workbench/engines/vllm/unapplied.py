@@ -16,7 +16,6 @@ from workbench.base.files import read_json
 from workbench.config.conditions import BATCHING, CHUNKED_PREFILL, PREFIX_CACHE
 from workbench.config.paste import as_pasted
 from workbench.config.paste.harmless import is_default
-from workbench.config.paste.items import IMAGE
 from workbench.config.paste.reading import NO_CONSENT, UNREAD
 from workbench.config.paste.vocabulary import platform_of
 from workbench.config.settings import Config
@@ -34,6 +33,9 @@ _NO_ADAPTER = "no request names an adapter, so add lora=FOLDER to the side's pai
 _GPU_ONLY = re.compile(
     r"compilation_config|optimization_level|\w*cudagraph\w+|\w*flashinfer\w+|attention_config"
     r"|(moe|all2all|\w+_(prefill|decode|topk|attn))_backend|cpu_offload_gb"
+)
+_OFFICIAL_IMAGE = re.compile(
+    r"(?:docker\.io/)?vllm/vllm-openai(?::latest|:v?(\d+(?:\.\d+)+)(?:-cu\d+)?)?"
 )
 _CONDITION_OF = {switch: name for name, switch in SWITCHES.items()}
 _PLATFORMS = {"gpu": ("cuda", "rocm"), "cuda": ("cuda",), "rocm": ("rocm",)}
@@ -78,11 +80,16 @@ def find(config: Config, run: Run) -> dict[str, str]:
 
 
 def _other_release(config: Config) -> Iterator[tuple[str, str]]:
-    """No container is started."""
-    for note in (note for note in config.ignored if note.startswith(IMAGE)):
-        tag, installed = re.search(r":v?(\d+(\.\d+)+)", note), metadata.version("vllm")
-        if tag and not f"{installed.partition('+')[0]}.".startswith(f"{tag[1]}."):
-            yield note, f"vLLM {installed} ran in its place"
+    """No container is started. The installed vLLM stands only for an official image of its own
+    release, or of none in particular.
+    """
+    if config.image is None:
+        return
+    installed, official = metadata.version("vllm"), _OFFICIAL_IMAGE.fullmatch(config.image)
+    if not official or (
+        official[1] and not f"{installed.partition('+')[0]}.".startswith(f"{official[1]}.")
+    ):
+        yield f"the image {config.image}", f"vLLM {installed} ran in its place"
 
 
 def _never_used(name: str) -> str | None:

@@ -1,0 +1,1 @@
+"""What any serving engine needs. It is no engine itself."""

@@ -1,0 +1,371 @@
+"""The sound model that a side is judged against: A's architecture, and A's weights."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.errors import UsageError
+from workbench.base.files import read_json
+from workbench.base.text import strict_json
+from workbench.checkpoint.adapted import updates_for
+from workbench.checkpoint.adapter import Update
+from workbench.checkpoint.lazy import LazyModel
+from workbench.checkpoint.skeleton import empty_copy, empty_model, load_config, unknown_type
+from workbench.checkpoint.weights import (
+    CheckpointWeights,
+    Weights,
+    stored_tensors,
+    transposed_weights,
+)
+from workbench.checkpoint.wrapped import BASE, WrappedWeights
+from workbench.engines.spec import spec_of
+from workbench.formats.kv_cache import KvCache, stored_scales
+from workbench.formats.on_loading import OnLoading
+from workbench.formats.registry import layout_of
+from workbench.metrics.dtypes import compute_dtype, roundoff
+from workbench.metrics.findings import SideName, other_side
+from workbench.metrics.question import declared_kv_dtype, may_be_a_merge, quantisation
+from workbench.recorder.facts import loaded_from
+from workbench.reference.adapters import adapter_of
+from workbench.reference.own_modules import graft, own_modules
+from workbench.reference.readings import Fit, declared_readings, fit_readings, fused_parts
+from workbench.reference.rounded import Factors, misfit
+from workbench.reference.shared_read import SharedRead
+from workbench.reference.sources import Chosen, Sources
+from workbench.runner.sides import Side
+from workbench.trace.reader import Trace
+from workbench.trace.schema import PRIMARY, ROOT
+
+
+class NoReferenceError(Exception):
+    """There is nothing to replay on. The message says why."""
+
+    def __init__(
+        self,
+        why: str,
+        next_step: str = "Run this where the checkpoint is, and name it with model=.",
+    ) -> None:
+        super().__init__(why)
+        self.next_step = next_step
+
+
+class UnknownModelError(NoReferenceError):
+    """transformers has no such model, and the checkpoint brings none that may be run."""
+
+
+def _has_model_code(folder: Path) -> bool:
+    classes = read_json(folder / "config.json").get("auto_map") or ()
+    return any(name.startswith("AutoModelFor") for name in classes)
+
+
+def _lacking(kind: str, folder: Path) -> UnknownModelError:
+    why = f"transformers {version('transformers')} has no model of the type {kind!r}"
+    if _has_model_code(folder):
+        step = "If you trust it, add arg.trust_remote_code=true to a side that runs this model."
+        return UnknownModelError(f"{why}, and the checkpoint's own code was not run", step)
+    return UnknownModelError(why, "Try a newer transformers.")
+
+
+def checkpoint_of(side: Side, trace: Trace) -> Path | None:
+    """The side's checkpoint, unless it has changed since this trace was made."""
+    digest = side.checkpoint and side.checkpoint.digest()
+    fits = digest and trace.manifest.model.checkpoint_digest in (None, digest)
+    return side.checkpoint.folder if side.checkpoint and fits else None
+
+
+class Reference:
+    def __init__(
+        self,
+        sides: dict[SideName, Side],
+        traces: dict[SideName, Trace],
+        device: torch.device,
+        shared: SharedRead | None = None,
+    ) -> None:
+        self.sides, self.traces, self.device, self.shared = sides, traces, device, shared
+        self.folders = {name: checkpoint_of(side, traces[name]) for name, side in sides.items()}
+        self.adapters = {name: adapter_of(traces[name], sides.values()) for name in sides}
+        self._updates: dict[SideName, dict[str, Update]] = {}
+        self.lender: SideName | None = None  # the live side whose own code the reference runs
+        self.own_code: list[str] = []  # and the modules for which it does
+        self._staged: dict[tuple[object, torch.device], Weights] = {}
+        self.factors: dict[SideName, dict[str, Factors]] = {}  # `dense_twin` keeps them here
+        self._misfits: dict[tuple[SideName, str], str | None] = {}
+        self._fits: dict[SideName, dict[str, Fit]] = {}
+        self._pristine = cache(self._builder())
+        self.skeleton = skeleton = self._pristine("eager")
+        self._kept_wide = [
+            *(getattr(skeleton, "_keep_in_fp32_modules", None) or ()),
+            *(getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()),
+        ]
+        opened = {f: CheckpointWeights(f, skeleton) for f in set(self.folders.values()) if f}
+        self.sources = Sources(
+            files={
+                name: _as_loaded(opened[f], skeleton, traces[name])
+                for name, f in self.folders.items()
+                if f
+            },
+            live={
+                name: WrappedWeights(side.module, transposed_weights(skeleton))
+                for name, side in sides.items()
+                if side.module is not None and not side.is_reference
+            },
+            shapes={name: tuple(t.shape) for name, t in stored_tensors(skeleton).items()},
+            dtypes={getattr(torch, compute_dtype(trace)) for trace in traces.values()},
+            buffers={name for name, _ in skeleton.named_buffers()},
+            loaded={n for n, s in sides.items() if s.module is not None and loaded_from(s.module)},
+        )
+        self.sources.apart = self._adapted()
+        self.weights = {name: Chosen(partial(self.sources.choose, name)) for name in sides}
+
+    def _adapted(self) -> set[str]:
+        """The weights that each side has in a form of its own: see `merges`."""
+        names = {n for n in self.sources.shapes for s in self.sides if self.hides_adapter(s, n)}
+        for live in self.sources.live.values():
+            names |= live.adapted.keys() & self.sources.shapes
+        if may_be_a_merge(self.traces["a"], self.traces["b"], bool(self.sources.live)):
+            names |= {name for side in self.sides for name in self.updates(side)}
+        return names
+
+    def hides_adapter(self, side: SideName, weight: str) -> bool:
+        """A saved trace of a live PEFT model shows where its adapter was, and not what it held."""
+        trace, inner = self.traces[side], f"{weight.rpartition('.')[0]}.{BASE}"
+        is_known = side in self.sources.live or trace.manifest.model.adapter_digest
+        return inner in trace.modules and not is_known
+
+    def _builder(self) -> Callable[[str], nn.Module]:
+        from transformers import PreTrainedModel
+
+        first: SideName = next(iter(self.sides))
+        lacking = None
+        for name, side in self.sides.items():
+            module, folder = None if side.is_reference else side.module, self.folders[name]
+            if module is not None and not isinstance(module, PreTrainedModel):
+                self.lender, self.own_code = name, [ROOT]
+                return lambda attention: empty_copy(module)
+            trust = module is None and folder is not None and self._runs_its_code(side, folder)
+            if module is None and folder and not trust and (kind := unknown_type(folder)):
+                lacking = lacking or _lacking(kind, folder)
+                continue
+            config = module.config if module is not None else folder and load_config(folder, trust)
+            if config is not None:
+                config = _as_recorded(config, self.traces[first])
+                model_class = None if module is None else type(module)
+                root = self.traces[first].modules.get(ROOT)
+                options: Any = {"root": root and root.type, "trust_remote_code": trust}
+                options["pooler"] = "pooler" in self.traces[first].modules
+                return self._with_own_modules(
+                    partial(empty_model, config, model_class=model_class, **options)
+                )
+        if lacking:
+            raise lacking
+        names = {str(trace.manifest.model.name) for trace in self.traces.values()} - {"None"}
+        if not names:
+            raise NoReferenceError(
+                "the traces come from a model with no checkpoint",
+                "Pass one side as a live module, or save the model and name it with model=.",
+            )
+        raise NoReferenceError(
+            f"the weights of {' and '.join(sorted(names))} are not on this machine, or have "
+            "changed; name the model to replay on them"
+        )
+
+    def _runs_its_code(self, side: Side, folder: Path) -> bool:
+        """Whether to build the reference from a checkpoint's own code. That needs a side on which
+        the user typed their trust in this very folder. transformers' code is preferred where it
+        has some, unless the side ran the checkpoint's.
+        """
+        if side.config.trusts_code and spec_of(side.config).transformers_modules:
+            return True
+        trusted = {self.folders[n] for n, other in self.sides.items() if other.config.trusts_code}
+        return folder in trusted and bool(unknown_type(folder)) and _has_model_code(folder)
+
+    def _with_own_modules(self, build: Callable[[str], nn.Module]) -> Callable[[str], nn.Module]:
+        """Only in a comparison. In an audit, the stock model is what the side is held against."""
+        lender = next((name for name, side in self.sides.items() if side.module is not None), None)
+        a, b = self.sides.values()
+        if lender is None or a is b or a.is_reference:
+            return build
+        live, other = self.sides[lender].module, other_side(lender)
+        theirs = self.traces[other].modules
+        has_weights = self.sides[other].module is not None or self.folders[other] is not None
+        assert live is not None
+
+        def is_stock_elsewhere(name: str, module: nn.Module) -> bool:
+            is_stock = name not in theirs or theirs[name].type == type(module).__name__
+            return is_stock and (has_weights or not list(module.parameters()))
+
+        stock = build("eager")
+        self.lender, self.own_code = lender, own_modules(stock, live, is_stock_elsewhere)
+        names = self.own_code
+        return lambda attention: graft(
+            stock if attention == "eager" else build(attention), live, names
+        )
+
+    def lent_roundoff(self, side: SideName) -> float:
+        """A saved trace with no checkpoint is judged on the other side's live weights. It can then
+        be held to no finer a precision than those have.
+        """
+        other = other_side(side)
+        live, files = self.sources.live, self.sources.files
+        borrows = side not in live and side not in files and other not in files
+        return roundoff(self.traces[other]) if borrows and other in live else 0.0
+
+    def model(
+        self,
+        side: SideName,
+        dtype: torch.dtype,
+        attention: str = "eager",
+        device: torch.device | None = None,
+        as_loaded: bool = False,
+        weights: Weights | None = None,
+        exact: bool = False,
+    ) -> LazyModel:
+        """A fresh sound model. One that lacks the attention backend uses its own eager code.
+
+        Some models ask for certain weights to stay in float32. They do if the side kept them so,
+        or with `as_loaded`. It rounds its inputs where the side's kernels do, unless `exact`.
+        """
+        try:
+            skeleton = self._pristine(attention)
+        except ValueError:
+            skeleton = self._pristine("eager")
+        recorded = self.traces[side].manifest.weights
+
+        def stays_wide(name: str) -> bool:
+            declared = any(f".{part}." in f".{name}" for part in self._kept_wide)
+            kept = name in recorded and recorded[name].dtype == "float32"
+            return declared and (kept or (as_loaded and dtype == torch.float16))
+
+        device = device or self.device
+        weights = weights or self.weights_on(side, device)
+        fits = () if exact else self.fits(side).values()
+        readings = {name: reading for fit in fits for name, reading in fit.readings.items()}
+        if self.traces[side].is_logprobs and not exact:
+            packed = partial(self.sources.packed, side)
+            readings = declared_readings(self.traces[side], packed, self.skeleton)
+        updates = self.updates(side)
+        return LazyModel(_fresh(skeleton), weights, dtype, device, stays_wide, readings, updates)
+
+    def updates(self, side: SideName) -> dict[str, Update]:
+        """What the side's adapter adds, by weight."""
+        adapter, model = self.adapters[side], self.traces[side].manifest.model
+        if adapter is None and model.adapter_digest:
+            raise NoReferenceError(
+                f"the adapter {model.adapter} is not on this machine, or has changed",
+                "Put it there, or name a copy with lora= in the other side.",
+            )
+        if adapter and side not in self._updates:
+            try:
+                self._updates[side] = updates_for(adapter, self.skeleton, shortened=True)
+            except UsageError as error:  # the reference has the other side's architecture
+                raise NoReferenceError(str(error).rstrip("."), "Audit this side.") from None
+        return self._updates.get(side, {})
+
+    def fits(self, side: SideName) -> dict[str, Fit]:
+        """For each module whose kernel may round its inputs, the way that its trace shows."""
+        if side not in self._fits:
+            sound = partial(self.model, side, torch.float32, exact=True)
+            found = not self.sides[side].is_reference and fit_readings(
+                self.traces[side], partial(self.sources.packed, side), self.skeleton, sound
+            )
+            self._fits[side] = found or {}
+        return self._fits[side]
+
+    def misfit(self, side: SideName, name: str) -> str | None:
+        """Why a weight is no plain rounding of the other side's, if it is not."""
+        if (side, name) not in self._misfits:
+            self._misfits[side, name] = misfit(self.sources, side, name)
+        return self._misfits[side, name]
+
+    def kv_cache(self, side: SideName) -> KvCache | None:
+        dtype, files = declared_kv_dtype(self.traces[side]), self.sources.files.get(side)
+        return KvCache(dtype, stored_scales(files.files) if files else {}) if dtype else None
+
+    def weights_on(self, side: SideName, device: torch.device) -> Weights:
+        """To a device, a checkpoint's layers go as they are stored, and are dequantised there."""
+        if device.type == "cpu":
+            return self.weights[side]
+        source, files = self.weights[side].source, set(self.sources.files.values())
+        for one in files:
+            if (one, device) not in self._staged:
+                self._staged[one, device] = one.on(device)
+        staged = self._staged
+        return Chosen(lambda name: staged.get((source(name), device), source(name)))
+
+    def require_readable(self) -> None:
+        for side, trace in self.traces.items():
+            self.updates(side)
+            settings = quantisation(trace)
+            if not settings:
+                continue
+            scheme = layout_of(settings)
+            if scheme is None or not scheme.readable:
+                layout = scheme.format if scheme else settings.get("quant_method")
+                raise NoReferenceError(
+                    f"the workbench cannot dequantise {layout} weights",
+                    "Only harm, divergence, inf and NaN were measured. For more, compare a "
+                    "dequantised copy of the checkpoint.",
+                )
+            in_memory = (self.sources.packed(side, name) for name in self.sources.shapes)
+            if side not in self.sources.files and not any(in_memory):
+                raise NoReferenceError(f"{side.upper()}'s quantised checkpoint is not at hand")
+
+
+def _as_loaded(files: CheckpointWeights, skeleton: nn.Module, trace: Trace) -> CheckpointWeights:
+    """With the weights that the engine quantised as it loaded them."""
+    layout = layout_of(quantisation(trace))
+    if not (isinstance(layout, OnLoading) and layout.readable):
+        return files
+
+    def prefix(module: str) -> str:
+        return files.keys[f"{module}.weight"].removesuffix(".weight")
+
+    def pieces(module: str, io: str) -> int:
+        record = trace.on_rank((0, module, 0, io, PRIMARY), 0)
+        return record.shard.count if record and record.shard else 1
+
+    rounded = [n for n, m in trace.modules.items() if m.kernel and f"{n}.weight" in files.keys]
+    parts = fused_parts(trace)
+    fused = {prefix(name): [prefix(part) for part in parts[name]] for name in rounded}
+    shards = {prefix(name): (pieces(name, "out"), pieces(name, "in")) for name in rounded}
+    layout = OnLoading(layout.kind, fused, getattr(torch, compute_dtype(trace)), shards)
+    return CheckpointWeights(files.folder, skeleton, layout)
+
+
+def _as_recorded(config: Any, trace: Trace) -> Any:
+    """The config with the overrides that A ran under, such as `layers=` or a RoPE setting.
+
+    A trace is not trusted, so only plain fields that the config already has are taken from it.
+    """
+    stored = config.to_dict()
+    changes = _changes(stored, trace.manifest.model.config)
+    return type(config).from_dict({**stored, **changes}) if changes else config
+
+
+def _changes(stored: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:
+    as_in_a_trace = json.loads(json.dumps(strict_json(stored), default=str))
+    changes = {
+        key: value
+        for key, value in recorded.items()
+        if key in stored and as_in_a_trace[key] != value and not key.startswith("_")
+        if key not in ("auto_map", "model_type", "quantization_config", "id2label", "label2id")
+        if "implementation" not in key and "dtype" not in key and "version" not in key
+    }
+    for key, value in changes.items():  # a nested config, such as the language model's
+        if isinstance(own := stored[key], dict) and "model_type" in own:
+            changes[key] = own | _changes(own, value if isinstance(value, dict) else {})
+    return changes
+
+
+def _fresh(skeleton: nn.Module) -> nn.Module:
+    """A copy to fill in. Empty parameters are replaced, never written to, so can be shared."""
+    return copy.deepcopy(skeleton, {id(weight): weight for weight in skeleton.parameters()})

@@ -1,0 +1,235 @@
+"""How far rounding may take a module from the reference.
+
+Every module gets a floor, from its dtype and its sort. One that is past that may only be
+ill-conditioned, so its expected rounding error is measured: by running the reference in the side's
+own dtype, pinned the same way, and by seeing how far rounding its inputs moves it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+
+from workbench.checkpoint.attention import LONGEST_WHOLE
+from workbench.checkpoint.experts import is_experts
+from workbench.metrics import tolerances as t
+from workbench.metrics.dtypes import is_fine
+from workbench.metrics.question import declared_kv_dtype
+from workbench.replay.errors import Measure
+from workbench.replay.measure import Measured
+from workbench.replay.module_errors import ModuleErrors
+from workbench.replay.moe import Selections
+from workbench.replay.pinning import Focus, Pair, Pinning
+from workbench.replay.replay import Calls, Replay
+
+_JITTER_RUNS = 3
+_TIE_RUNS = 8  # each tips a tie with even chances
+Rounding = dict[Measure, float]
+
+
+def floor_of(replay: Replay, name: str) -> float:
+    u, module = replay.measure.u, replay.trace.modules[name]
+    if not module.leaf and declared_kv_dtype(replay.trace) and module.kernel:
+        return max(t.FLOOR_FP8_CACHE, t.FLOOR_CHAIN * u)
+    if is_fine(u):
+        return t.FLOOR_FP32 * u
+    if name in replay.with_tables or is_experts(name):
+        return t.FLOOR_CHAIN * u
+    if not module.leaf:
+        return t.FLOOR_PARENT * u
+    return (t.FLOOR_PACKED if module.kernel else t.FLOOR_LEAF) * u
+
+
+def worst_columns(replay: Replay, suspects: Iterable[ModuleErrors]) -> Focus:
+    """For each long step, the positions at which each suspect is worst. A module is ill-conditioned
+    where it errs, so attention need not compute the rest again.
+    """
+    focus: dict[int, torch.Tensor] = {}
+    for m in (m for suspect in suspects for m in suspect.measured):
+        batch, width = replay.trace.manifest.steps[m.record.step].streams["decoder"].shape
+        if m.record.stream != "decoder":
+            return {}
+        if width > 2 * LONGEST_WHOLE and m.worst:
+            worst = m.errors.view(batch, width).amax(0).topk(LONGEST_WHOLE // 2).indices
+            focus.setdefault(m.record.step, torch.zeros(width, dtype=torch.bool))[worst] = True
+    return focus
+
+
+def with_tolerances(replay: Replay, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
+    """The suspects of one block, measured again in a finer dtype, with their own tolerances."""
+    if not suspects:
+        return []
+    study = _Study(replay, suspects)
+    fits = replay.reference.fits(replay.side)
+    rounds = {name for name, fit in fits.items() if fit.reading.inputs}
+    found = study.in_own_dtype(study.remeasured)
+    return [
+        *study.under_jitter([one for one in found if one.module not in rounds]),
+        *study.with_input_ties([one for one in found if one.module in rounds]),
+    ]
+
+
+class _Study:
+    """Runs of the reference that are held against its own finest one."""
+
+    def __init__(self, replay: Replay, suspects: list[ModuleErrors]) -> None:
+        self._replay, self._routes = replay, replay.selections()
+        self._asked = Pinning([s.module for s in suspects], focus=worst_columns(replay, suspects))
+        calls = replay.expected(replace(self._asked, selections=self._routes))
+        self._truth = {pair.record.key: pair for pairs in calls for pair in pairs}
+        self.remeasured = self._measured_on(calls, suspects)
+        if self._routes and self._routes.choices and any(s.faulty for s in self.remeasured):
+            tipped = replace(self._asked, selections=Selections(tip=replay.measure.u))
+            self.remeasured = self._measured_on(_nearer(calls, replay.expected(tipped)), suspects)
+
+    def _measured_on(self, calls: Calls, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
+        """Integers keep their first measurement, which alone saw other modules' router scores."""
+        anew = {(m.record.key, m.measure): m for m in self._replay.measure.floats(*calls)}
+
+        def updated(first: Measured) -> Measured | None:
+            pair, second = (
+                self._truth.get(first.record.key),
+                anew.get((first.record.key, first.measure)),
+            )
+            if first.measure == "integer" or pair is None:
+                return first
+            if pair.focus is None:
+                return second
+            errors = first.errors.where(~pair.focus, 0 if second is None else second.errors)
+            return replace(first, errors=errors, worst=float(errors.max()))
+
+        return [one.having(filter(None, map(updated, one.measured))) for one in suspects]
+
+    def _run(
+        self,
+        among: list[ModuleErrors],
+        dtype: torch.dtype,
+        attention: str,
+        jitter: float,
+        seed: int,
+    ) -> list[Measured]:
+        """On the routes that the finest run took."""
+        replay, truth = self._replay, self._truth
+
+        def against_the_truth(pairs: list[Pair]) -> None:
+            known = (pair for pair in pairs if pair.record.key in truth)
+            replay.measure.add([replace(truth[p.record.key], recorded=p.computed) for p in known])
+
+        if among:
+            names, routes = [one.module for one in among], replay.selections(self._routes)
+            asked = Pinning(
+                names, against_the_truth, jitter=jitter, seed=seed, selections=routes,
+                focus=self._asked.focus,
+            )  # fmt: skip
+            replay.run(replay.model(dtype, attention), asked)
+        return replay.measure.take()
+
+    def _worst(
+        self,
+        among: list[ModuleErrors],
+        dtype: torch.dtype,
+        attention: str,
+        jitter: float = 0.0,
+        seed: int = 0,
+    ) -> dict[str, Rounding]:
+        worst: dict[str, Rounding] = {one.module: {} for one in among}
+        for m in self._run(among, dtype, attention, jitter, seed):
+            own = worst[str(m.record.owner)]
+            error = m.worst if m.worst < math.inf else float(m.errors.nan_to_num(posinf=0).max())
+            own[m.measure] = max(own.get(m.measure, 0.0), error)
+        return worst
+
+    def in_own_dtype(self, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
+        replay = self._replay
+        seen = self._worst([s for s in suspects if s.faulty], replay.dtype, replay.attention)
+        found = _with(suspects, seen)
+        if replay.attention == "eager":
+            return found
+        # A fused back end may itself depart from the model's definition, and so excuse too much.
+        excused = [s for s in found if s.module in seen and not s.faulty and s.error() > t.GROSS]
+        for name, eager in self._worst(excused, replay.dtype, "eager").items():
+            seen[name] |= {
+                m: min(seen[name].get(m, 0), t.MARGIN * x) for m, x in eager.items() if x
+            }
+        return _with(suspects, seen)
+
+    def under_jitter(self, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
+        """A run in the side's dtype is one draw, and another kernel draws differently. It is also
+        of the model's own code, which may be what is wrong in 16 bits. Jitter depends on neither.
+        """
+        replay = self._replay
+        usual = max(t.FLOOR_CHAIN * replay.measure.u, t.GROSS / t.MARGIN)
+        claimed = {one.module: one.rounding for one in suspects}
+        known = {n: {m: min(x, usual) for m, x in own.items()} for n, own in claimed.items()}
+        jitter = t.JITTER * replay.measure.u
+        for seed in range(_JITTER_RUNS):
+            reach = t.MARGIN if seed else t.JITTER_REACH  # one draw is much like the next
+            close = [
+                one
+                for one in _with(suspects, known)
+                if one.faulty
+                and (one.excess < reach or not replace(one, rounding=claimed[one.module]).faulty)
+            ]
+            moved = self._worst(close, replay.precise, replay.quick_attention, jitter, seed)
+            for name, errors in moved.items():
+                for measure, error in errors.items():
+                    confirmed = min(claimed[name].get(measure, 0.0), t.UNCONFIRMED * error)
+                    known[name][measure] = max(known[name].get(measure, 0.0), error, confirmed)
+        return _with(suspects, known)
+
+    def with_input_ties(self, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
+        """Kernels that round their inputs alike can still part on one that lies on a tie. Such a
+        step is as large as the format's, so it excuses only its own token, and with little margin.
+        Ties are few, so they excuse nothing where the typical token is wrong.
+        """
+        wrong = [replace(s, rounding={}) for s in suspects if s.typical > t.MARGIN * s.floor]
+        tied = [s for s in suspects if s.typical <= t.MARGIN * s.floor]
+        share = t.TIE_MARGIN / t.MARGIN
+        tied = _with(tied, {s.module: {m: share * x for m, x in s.rounding.items()} for s in tied})
+        for seed in range(_TIE_RUNS):
+            moved = self._run([s for s in tied if s.faulty], torch.float32, "eager", t.TIE, seed)
+            ties = {(m.record.key, m.measure): t.TIE_MARGIN * m.errors for m in moved}
+            tied = [
+                s.having(
+                    _excused(m, ties.get((m.record.key, m.measure)), s.floor) for m in s.measured
+                )
+                for s in tied
+            ]
+        return [*wrong, *tied]
+
+
+def _with(suspects: list[ModuleErrors], rounding: Mapping[str, Rounding]) -> list[ModuleErrors]:
+    return [replace(one, rounding=dict(rounding.get(one.module, {}))) for one in suspects]
+
+
+def _excused(measured: Measured, allowed: torch.Tensor | None, floor: float) -> Measured:
+    """Rows within their own tolerance count for no more than the floor."""
+    if allowed is None:
+        return measured
+    errors = measured.errors
+    errors = torch.where(errors <= allowed.nan_to_num(posinf=0), errors.clamp(max=floor), errors)
+    return replace(measured, errors=errors, worst=float(errors.max()))
+
+
+def _nearer(calls: Calls, tipped: Calls) -> Calls:
+    """Where the routes were not recorded, a token with a tie is held against the nearer of the two
+    outcomes. The runs are the same for every other token.
+    """
+    others = {pair.record.key: pair.computed for pairs in tipped for pair in pairs}
+
+    def nearer(pair: Pair) -> Pair:
+        other, axes = others.get(pair.record.key, pair.computed), pair.record.axes
+        features = [axis for axis in range(other.ndim) if axis not in axes]
+        if not (axes and features):
+            return pair
+        gaps = (x.double() - pair.recorded for x in (pair.computed, other))
+        one, two = (gap.square().sum(features, keepdim=True) for gap in gaps)
+        return replace(pair, computed=torch.where(two < one, other, pair.computed))
+
+    return [
+        [nearer(pair) for pair in pairs] if all(p.record.is_float for p in pairs) else pairs
+        for pairs in calls
+    ]
