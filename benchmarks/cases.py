@@ -68,7 +68,7 @@ _FAMILIES = {"smollm2": "llama", "pythia": "gpt_neox", "gpt2": "gpt2", "flan-t5"
 
 def _applies(fault: Fault, model: str) -> bool:
     """Tried on a tiny model of the same family, so that listing cases downloads nothing."""
-    from workbench.checkpoint.tiny import tiny_model
+    from benchmarks.tiny import tiny_model
 
     if fault.name == "running_sum_in_16_bits":
         return model in ("smollm2", "gpt2")

@@ -14,8 +14,8 @@ import workbench as wb
 from benchmarks.cases import NEW_TOKENS, Built, Case
 from benchmarks.models import TRAINED, base, prompts
 from benchmarks.planting import planted_traces
-from workbench.checkpoint.rtn import write_gptq
-from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
+from benchmarks.rtn import write_gptq
+from benchmarks.tiny import byte_tokenizer, tiny_model
 
 
 @dataclass(frozen=True)

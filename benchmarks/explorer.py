@@ -8,7 +8,7 @@ from pathlib import Path
 
 import workbench as wb
 from benchmarks.timing import seconds
-from workbench.checkpoint.tiny import tiny_model
+from benchmarks.tiny import tiny_model
 
 _SHAPE = {"num_hidden_layers": 80, "hidden_size": 16, "intermediate_size": 16, "head_dim": 4}
 # Milliseconds from a click until the frame after it has been drawn.

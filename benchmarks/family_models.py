@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.tiny import byte_tokenizer, tiny_model
 from workbench.checkpoint.skeleton import quiet_transformers
-from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
 
 _WINDOW = 16  # shorter than the prompt
 # For any family whose config has the setting, and does not switch it off.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from workbench.checkpoint.tiny import byte_tokenizer
+from benchmarks.tiny import byte_tokenizer
 
 FP8 = torch.float8_e4m3fn
 CALIBRATION = [[(53 * n + 7) % 250 + 3 for n in range(96)]]

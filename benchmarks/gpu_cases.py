@@ -18,8 +18,8 @@ from benchmarks.format_cases import original
 from benchmarks.kinds import MLP, twin
 from benchmarks.parts import change_output
 from benchmarks.planting import planted_trace
-from workbench.checkpoint.rtn import write_gptq
-from workbench.checkpoint.tiny import byte_tokenizer
+from benchmarks.rtn import write_gptq
+from benchmarks.tiny import byte_tokenizer
 from workbench.engines.locations import engine_python
 from workbench.engines.spec import specs
 

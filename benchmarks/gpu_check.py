@@ -21,8 +21,8 @@ import workbench as wb
 from benchmarks.gpu_cases import PROMPTS, SHAPE, Case, gpu_cases
 from benchmarks.peers import peers
 from benchmarks.timing import bare, row
+from benchmarks.tiny import tiny_model
 from workbench.base.errors import one_line
-from workbench.checkpoint.tiny import tiny_model
 from workbench.recorder.environment import describe_environment
 
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"

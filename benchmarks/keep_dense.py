@@ -18,8 +18,8 @@ from transformers import AutoTokenizer
 
 import workbench as wb
 from benchmarks.models import PROMPT_FILE, TRAINED, base, variant
+from benchmarks.rtn import write_gptq
 from benchmarks.timing import bare, seconds
-from workbench.checkpoint.rtn import write_gptq
 from workbench.checkpoint.weights import CheckpointWeights
 
 _MODEL = "smollm2"

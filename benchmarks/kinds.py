@@ -20,7 +20,7 @@ import workbench as wb
 from benchmarks.cases import Built, Case
 from benchmarks.models import prompts
 from benchmarks.parts import change_output
-from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
+from benchmarks.tiny import byte_tokenizer, tiny_model
 from workbench.runner.sides import Side
 
 FP32, BF16 = torch.float32, torch.bfloat16

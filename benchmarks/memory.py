@@ -15,7 +15,7 @@ from benchmarks.kinds import twin
 from benchmarks.models import base
 from benchmarks.processes import in_a_process
 from benchmarks.timing import bare
-from workbench.checkpoint.tiny import tiny_model
+from benchmarks.tiny import tiny_model
 
 _TOKENS = 2048
 _FORMATS = ("dense", "awq", "fp8-block", "ct-w4a16", "modelopt-nvfp4")

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig
 
 import workbench as wb
+from benchmarks.tiny import VOCABULARY, tiny_model
 from workbench.checkpoint.skeleton import auto_class, quiet_transformers
-from workbench.checkpoint.tiny import VOCABULARY, tiny_model
 
 TRAINED = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",

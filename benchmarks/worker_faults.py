@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoint.rtn import quantise
+from benchmarks.rtn import quantise
 from workbench.formats.gptq import Packed, Scheme, read_zeros, unpack
 
 SWITCH = "WORKBENCH_PLANTED_FAULT_FILE"

@@ -14,8 +14,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.faults import FAULTS
 from benchmarks.models import TRAINED, base, variant
 from benchmarks.planting import planted_trace, planted_traces, with_fault
-from workbench.checkpoint.rtn import write_gptq
-from workbench.checkpoint.tiny import byte_tokenizer, tiny_model
+from benchmarks.rtn import write_gptq
+from benchmarks.tiny import byte_tokenizer, tiny_model
 from workbench.config.settings import Config
 from workbench.runner.capabilities import capabilities
 

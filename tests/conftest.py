@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from benchmarks.faults import FAULTS
 from benchmarks.models import base, prompts, variant
-from workbench.checkpoint.tiny import byte_tokenizer
+from benchmarks.tiny import byte_tokenizer
 from workbench.cli import main
 
 ROOT = Path(__file__).parents[1]

@@ -33,6 +33,13 @@ def test_a_folder_imports_only_from_those_above_it():
     assert upward == []
 
 
+def test_the_tests_mirror_the_package():
+    homes = {
+        path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")
+    }
+    assert all((ROOT / "workbench" / home).is_dir() or (ROOT / home).is_dir() for home in homes)
+
+
 def test_every_public_name_is_a_class_or_a_function():
     assert all(callable(getattr(wb, name)) for name in [*wb.__all__, *wb.__all__])
 
@@ -71,6 +78,6 @@ def test_engines_and_formats_are_known_by_name_only_at_home():
         if value in ("vllm", "gptqmodel", "qweight"):
             names.setdefault(value, set()).add(name.rpartition("/")[0])
     assert names["vllm"] == {"config", "config/paste", "engines/vllm"}
-    # A format names the package that loads it, and `rtn` writes GPTQ's tensors.
+    # A format names the package that loads it.
     assert names["gptqmodel"] == {"engines/gptqmodel", "formats"}
-    assert names["qweight"] == {"formats", "checkpoint", "engines/vllm"}
+    assert names["qweight"] == {"formats", "engines/vllm"}
