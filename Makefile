@@ -75,6 +75,8 @@ bench: setup engines browser
 	$(BIN)/python -m compileall -q workbench
 	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.large
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.triage
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.explorer
 	$(BIN)/python -m benchmarks.keep_dense --ranks

@@ -23,7 +23,7 @@ from workbench.explain.investigation import Investigation
 from workbench.explain.lens import Reading, affordable, logit_lens
 from workbench.explain.probes import head_probe
 from workbench.explain.reproducer import write_reproducer
-from workbench.metrics.findings import Check, Finding, SideName
+from workbench.metrics.findings import Check, Code, Finding, SideName
 from workbench.metrics.harm import Harm
 from workbench.metrics.tokens import token_texts
 from workbench.patches import PatchTensors, is_on_patches
@@ -281,8 +281,8 @@ class Result:
             else self._cure.search(budget, most_dense)
         )
         detail = obstacle or f"{count(len(search.cures), 'cure')} in {count(search.loads, 'load')}"
-        checks = [check for check in evidence.checks if check.name != "Intervention"]
-        checks.append(Check("Intervention", bool(search.trials), detail))
+        checks = [check for check in evidence.checks if check.code is not Code.CURE]
+        checks.append(Check("Intervention", bool(search.trials), detail, Code.CURE))
         self._comparison = replace(
             self._comparison, evidence=replace(evidence, checks=checks), cure=search
         )

@@ -10,7 +10,7 @@ import workbench as wb
 from benchmarks.models import base, variant
 from benchmarks.tiny import tiny_model
 from tests.conftest import IDS
-from tests.ports import Port
+from tests.ports.models import Port
 
 pytestmark = pytest.mark.slow
 

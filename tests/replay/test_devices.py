@@ -8,7 +8,7 @@ from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS
 from tests.crosschecks.test_merges import V, adapted, merged
-from tests.ports import FeedForward, Port
+from tests.ports.models import FeedForward, Port
 from workbench.engines.devices import require_device
 
 pytestmark = pytest.mark.slow

@@ -36,13 +36,13 @@ def batch_dependence(seen: Observation, replay: Replay) -> list[Finding]:
     """
     if seen.a.manifest.steps == seen.b.manifest.steps:
         return []
-    if float(_errors(seen, replay, mock=True)[ROOT].max()) <= t.CONTEXT / t.CANCELS:
+    if float(_errors(seen, replay, mock=True)[ROOT].max()) <= t.PAST_FP32 / t.CANCELS:
         return []
     errors = _errors(seen, replay, mock=False)
-    if float(errors[ROOT].max()) <= t.CONTEXT:
+    if float(errors[ROOT].max()) <= t.PAST_FP32:
         return []
-    name = next(name for name, error in errors.items() if float(error.max()) > t.CONTEXT)
-    token = seen.alignment.tokens[int((errors[name] > t.CONTEXT).nonzero()[0])]
+    name = next(name for name, error in errors.items() if float(error.max()) > t.PAST_FP32)
+    token = seen.alignment.tokens[int((errors[name] > t.PAST_FP32).nonzero()[0])]
     worst = float(errors[name].max())
     widths = {
         s: max(step.streams["decoder"].shape[0] for step in x.manifest.steps)

@@ -21,6 +21,7 @@ from workbench.engines.generation import Generator
 from workbench.formats.interface import ALL
 from workbench.metrics import tolerances as t
 from workbench.metrics.divergence import relative_error
+from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import SideName, other_side
 from workbench.metrics.weights import holder
 from workbench.recorder.modules import hookable
@@ -33,6 +34,7 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT, block_of, enclosing, is_within
 
 _ROWS_FOR_AN_EXPERT = 4
+_NORM_ROUNDING = t.TWO_ROUNDINGS * unit_roundoff("bfloat16")  # folded norms are stored in 16 bits
 Outputs = dict[str, torch.Tensor]  # [groups, tokens, features]: one group, or one for each expert
 
 
@@ -113,14 +115,14 @@ def uncancelled(reference: Reference, twin: Twin) -> list[Uncancelled]:
     half = twin.folded if sources.changed else {n: twin.folded[n] for n in firsts.values()}
     own, rounded = errors(twin), errors(None)
     control = errors(replace(twin, folded=half, own_dense=False))
-    allowed = {n: (t.FOLD_LEFT_OVER * rounded[n]).clamp(min=t.FOLD_FLOOR) for n in own}
+    allowed = {n: (t.FOLD_LEFT_OVER * rounded[n]).clamp(min=_NORM_ROUNDING) for n in own}
     halved = {enclosing(name, own) for name in firsts.values()}
     found: list[Uncancelled] = []
     for span in own:
         error, helps = float(own[span].max()), t.FOLD_HELPS * control[span] + t.SAME_SKETCH
         near = [name for name in sources.changed if block_of(name) == block_of(span)]
         rounding = (rounded[span].square() - own[span].square()).clamp(min=0).sqrt()
-        sound = control[span] <= (t.FOLD_LEFT_OVER * rounding).clamp(min=t.FOLD_FLOOR)
+        sound = control[span] <= (t.FOLD_LEFT_OVER * rounding).clamp(min=_NORM_ROUNDING)
         if near and bool(((own[span] > helps) & sound).all()):
             dense = _last_before(reference.traces[side], near, span)
             found.append(Uncancelled(dense.rpartition(".")[0], span, error, dense))

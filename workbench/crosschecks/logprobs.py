@@ -200,7 +200,7 @@ class _Judge:
         if not is_moe(self.reference.skeleton):
             return torch.zeros(len(self.own))
         exact = self.reference.model(self.side, torch.float32, exact=True)
-        tipped = self.run(exact, tip=t.DRIFT_TIE * self.roundoff(dtype))
+        tipped = self.run(exact, tip=t.NEAR_TIE * self.roundoff(dtype))
         return _rms(tipped.logprobs - self.exact.logprobs)
 
     def place(self, row: int) -> tuple[int, int]:

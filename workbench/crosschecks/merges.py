@@ -55,7 +55,7 @@ def _mismatch(a: _Weight, b: _Weight, least_u: float) -> str | None:
         return "has another shape than A's"
     dtype = max((narrowest_dtype([x.stored]) for x in (a, b)), key=unit_roundoff)
     u = max(unit_roundoff(dtype), least_u)
-    allowed = (t.FLOOR_FP32 if is_fine(u) else t.MERGE_ROUNDING) * u * float(a.merged.norm())
+    allowed = (t.FLOOR_FP32 if is_fine(u) else t.FEW_ROUNDINGS) * u * float(a.merged.norm())
     size = float((b.merged - a.merged).norm())
     adapted, plain = (a, b) if a.base is not None else (b, a)
     update = adapted.merged - adapted.stored

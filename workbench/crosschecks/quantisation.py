@@ -8,7 +8,7 @@ from workbench.base.text import dtype_name, number, percent
 from workbench.crosschecks.folds import dense_twin, uncancelled, unfolded_biases
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import unit_roundoff
-from workbench.metrics.findings import Finding, SideName, at_module, other_side
+from workbench.metrics.findings import Code, Finding, SideName, at_module, other_side
 from workbench.metrics.question import declared_kv_dtype
 from workbench.metrics.weights import holder, weight_finding
 from workbench.reference.model import Reference
@@ -20,7 +20,10 @@ from workbench.replay.side import Judged
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, is_within
 
-NO_ROUNDING = "has quantised weights that are no rounding of the other side's"
+
+def _no_rounding(trace: Trace, side: SideName, module: str, why: str) -> Finding:
+    what = "has quantised weights that are no rounding of the other side's"
+    return at_module(trace, side, module, "quantization", what, why).replace(code=Code.NO_ROUNDING)
 
 
 def quantised_side(sources: Sources) -> SideName:
@@ -47,9 +50,7 @@ def unfaithful_weights(reference: Reference) -> list[Finding]:
             else reference.misfit(twin.side, name)
         )
         if module is not None and why:
-            found.append(
-                at_module(reference.traces[side], side, module, "quantization", NO_ROUNDING, why)
-            )
+            found.append(_no_rounding(reference.traces[side], side, module, why))
     for name in unfolded_biases(twin):
         found += weight_finding(
             trace, twin.side, name, f"{name} is not {other}'s, with the factors of its rows"
@@ -64,7 +65,7 @@ def unfaithful_weights(reference: Reference) -> list[Finding]:
             found.append(at_module(trace, twin.side, module, "weights", "has wrong weights", why))
         else:
             why = f"They differ by factors for each channel that do not cancel, so {size}"
-            found.append(at_module(trace, twin.side, module, "quantization", NO_ROUNDING, why))
+            found.append(_no_rounding(trace, twin.side, module, why))
     return found
 
 
@@ -73,7 +74,7 @@ def unsuited_input_scales(reference: Reference, side: SideName) -> list[Finding]
     found = []
     for module, fit in reference.fits(side).items():
         limit, error = fit.reading.inputs and fit.reading.inputs.limit, fit.noise[0]
-        if limit and fit.reach and error > t.INPUT_LOSS:
+        if limit and fit.reach and error > t.COLLAPSE_ERROR:
             how = "saturate" if fit.clipped > error / 2 else "are rounded far too coarsely"
             what = f"is {percent(error)} off for the typical token, because its inputs {how}"
             why = (

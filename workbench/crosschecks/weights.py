@@ -57,7 +57,7 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
             continue  # padded or laid out otherwise, and judged by what it computes
         gap = gap_to_reference(reference, side, name, recorded)
         # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
-        lent = t.SKETCH_ROUNDING * reference.lent_roundoff(side)
+        lent = t.TWO_ROUNDINGS * reference.lent_roundoff(side)
         if gap > max(t.SAME_SKETCH if at_fault else _rounding(recorded), lent):
             findings += _differs(reference, side, name, gap)
     for name in reference.sources.shapes if side == "b" else ():  # packed weights have no sketch
@@ -115,4 +115,4 @@ def _tables(reference: Reference) -> set[str]:
 
 
 def _rounding(recorded: Sketch) -> float:
-    return max(t.SAME_SKETCH, t.SKETCH_ROUNDING * unit_roundoff(recorded.dtype))
+    return max(t.SAME_SKETCH, t.TWO_ROUNDINGS * unit_roundoff(recorded.dtype))

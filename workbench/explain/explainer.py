@@ -20,7 +20,7 @@ from workbench.explain.quantisation import (
 from workbench.explain.rounding import lost_precision
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, unit_roundoff
-from workbench.metrics.findings import Check, Finding, SideName, other_side, ranked
+from workbench.metrics.findings import Check, Code, Finding, SideName, other_side, ranked
 from workbench.reference.model import NoReferenceError
 from workbench.replay.pair import failure
 from workbench.runner.sides import Side
@@ -60,7 +60,7 @@ class _Explainer:
             with self._step("Misreadings"):
                 self.findings[0] = misread_on_loading(reference, self.findings[0])
         if self.findings and not seen.traces[self.findings[0].side].is_logprobs:
-            self.checks.append(Check("Intervention", False, "no cure has been sought"))
+            self.checks.append(Check("Intervention", False, "no cure has been sought", Code.CURE))
         return replace(
             self.evidence,
             findings=self.findings,
@@ -136,8 +136,6 @@ class _Explainer:
         op = inside.narrow_operation(actual, expected, module, compute_dtype(trace))
         if op is None or ("float8" in op.dtype and trace.modules[module].kernel):  # as it should
             return None
-        small = (culprit.error or 0) <= min(
-            t.WIDEST_ROUNDING * unit_roundoff(op.dtype), t.LARGEST_ROUNDING
-        )
+        small = (culprit.error or 0) <= min(t.JUMP * unit_roundoff(op.dtype), t.LARGEST_ROUNDING)
         sentence = f"Its {inside.operation_name(op)} at {op.source} runs in {op.dtype}"
         return Explanation("precision", sentence) if small or module in replay.with_tables else None

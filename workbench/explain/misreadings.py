@@ -76,7 +76,7 @@ def misread(
     ]
     if fitting:  # a free factor always fits a little better than the misreading that it stands for
         least = min(left for left, _ in fitting)
-        words = next(words for left, words in fitting if left <= t.AS_GOOD * least)
+        words = next(words for left, words in fitting if left <= t.CLEARLY * least)
         return Explanation("quantization", f"Recomputing it with {words} reproduces its output")
     if len(inputs) > 1 and (limit := _saturation(case, x, weight, bias)):
         reach = number(float(x.abs().max()))

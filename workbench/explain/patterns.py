@@ -66,7 +66,7 @@ def _zeros(case: Case) -> Explanation | None:
         small = largest < limits("float16").tiny
         return Explanation("underflow" if small else "arithmetic", "Its output is all zeros")
     survivors = case.expected[case.actual != 0].abs()
-    if float((survivors < largest / 2).double().mean()) < t.FEW_SURVIVORS:
+    if float((survivors < largest / 2).double().mean()) < (1 - t.NEARLY_ALL):
         return Explanation("underflow", f"Values under {number(largest)} are flushed to zero")
     return None
 
@@ -130,7 +130,7 @@ def _permuted(case: Case) -> Explanation | None:
     )
     if not case.fits(case.expected[:, source]):
         return None
-    repeated = len(source.unique()) < t.DISTINCT * width
+    repeated = len(source.unique()) < t.NEARLY_ALL * width
     verb = "copied from one another" if repeated else "permuted"
     size = case.head_size
     if size and width % size == 0 and width > size:
@@ -226,7 +226,7 @@ def _coarser_format(case: Case) -> Explanation | None:
     for name in _FORMATS:
         dtype, u = getattr(torch, name), unit_roundoff(name)
         stored = torch.equal(case.actual.to(dtype).double(), case.actual)
-        small = case.gap.norm() <= t.MARGIN * t.FLOOR_CHAIN * u * case.expected.norm()
+        small = case.gap.norm() <= t.MARGIN * t.MANY_ROUNDINGS * u * case.expected.norm()
         if u > unit_roundoff(case.dtype) and stored and small:
             return Explanation("precision", f"Its values have passed through {name}")
     own_bits = -round(math.log2(unit_roundoff(case.dtype)))

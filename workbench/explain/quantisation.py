@@ -13,7 +13,7 @@ from workbench.crosschecks.quantisation import quantised_side
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows
 from workbench.metrics.divergence import relative_error
-from workbench.metrics.findings import Finding, SideName, at_module, other_side
+from workbench.metrics.findings import Code, Finding, SideName, at_module, other_side
 from workbench.reference.ahead import Ahead
 from workbench.reference.model import Reference
 from workbench.trace.reader import Trace
@@ -89,7 +89,8 @@ def costly_quantisation(reference: Reference, cost: Mapping[str, float]) -> Find
         why += f", with its {inputs}"
         if inputs.limit and fit.reach > inputs.limit:
             why += f": they reach {number(fit.reach)}, and saturate at {number(inputs.limit)}"
-    return at_module(reference.traces[side], side, module, "quantization", what, why)
+    finding = at_module(reference.traces[side], side, module, "quantization", what, why)
+    return finding.replace(code=Code.FORMAT_TOO_COARSE)
 
 
 def costly_cache(trace: Trace, side: SideName, cost: Mapping[str, float]) -> Finding:

@@ -90,7 +90,7 @@ class Change:
         # If most values are larger, one copy was scaled or drawn anew, unless a bias began at zero.
         are_few = self.detail.doubled[side] < t.FEW_DOUBLED
         stand_alone = usual > 0 and (are_few or (not self.is_matrix and self.cosine < t.RELATED))
-        return [e for e in own.largest if stand_alone and abs(e.value) > t.GROWN * usual]
+        return [e for e in own.largest if stand_alone and abs(e.value) > t.UNLIKE_TRAINING * usual]
 
 
 def estimate_change(a: Sketch, b: Sketch) -> Change | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Literal
 
 from workbench.trace.reader import Trace
@@ -16,6 +17,14 @@ SIDES: tuple[SideName, SideName] = ("a", "b")
 
 def other_side(side: SideName) -> SideName:
     return "a" if side == "b" else "b"
+
+
+class Code(str, Enum):
+    """Marks a finding or a check that a later decision rests on, so that none reads its words."""
+
+    NO_ROUNDING = "no_rounding"  # the quantised weights are no rounding of the original
+    FORMAT_TOO_COARSE = "format_too_coarse"  # every kernel is right, and the format costs too much
+    CURE = "cure"  # the search for a cure
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Finding:
     damage: float | None = None  # the relative error of a weight that is proved to be damaged
     # The modules that differ from the reference only because of this, each with its side.
     explains: tuple[tuple[SideName, str], ...] = ()
+    code: Code | None = None
 
     @property
     def is_other_weights(self) -> bool:
@@ -113,3 +123,4 @@ class Check:
     name: str
     ran: bool
     detail: str
+    code: Code | None = None

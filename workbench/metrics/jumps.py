@@ -86,7 +86,7 @@ def _located(seen: Observation, module: Module, errors: np.ndarray, bound: float
     name, arriving = module.name, _input_divergence(seen, module.name)
     caller = seen.b.sites[name][0].parent
     worst = float(np.nanmax(errors))
-    if arriving and arriving.worst > worst / t.SUSPECT_JUMP and caller in seen.b.sites:
+    if arriving and arriving.worst > worst / t.MARGIN and caller in seen.b.sites:
         name = caller
     token = seen.alignment.tokens[int(np.argmax(errors > bound))]
     what = f"is where the runs part: its worst token is {percent(worst)} off"
@@ -102,7 +102,7 @@ def certain_jump(seen: Observation) -> list[Finding]:
     """A leaf whose inputs agree and whose outputs are far apart. A parent is never certain: an
     attention core can amplify rounding a thousandfold.
     """
-    jump = _first_jump(seen, t.JUMP, t.SMALLEST_JUMP, "worst")
+    jump = _first_jump(seen, t.JUMP, t.PAST_FP32, "worst")
     if jump is None or is_lossy_by_choice(seen.a, seen.b) or not np.isfinite(jump[1].worst):
         return []
     module, divergence, bound = jump
@@ -122,7 +122,7 @@ def _is_smooth(seen: Observation, name: str) -> bool:
 def first_suspect(seen: Observation) -> Finding | None:
     """The first place to look: where the error first leaps above all before it."""
     least = plain_bounds(seen.roundoff)[0]
-    jump = _first_jump(seen, t.SUSPECT_JUMP, least, "median") or _first_jump(
-        seen, 2 * t.SUSPECT_JUMP, least, "worst"
+    jump = _first_jump(seen, t.MARGIN, least, "median") or _first_jump(
+        seen, 2 * t.MARGIN, least, "worst"
     )
     return _located(seen, jump[0], jump[1].errors, jump[2]) if jump else None

@@ -36,7 +36,7 @@ def logit_sites(trace: Trace) -> set[str]:
         own = last_row(name)
         if root and own and row_width(own[0]) == row_width(root[0]):
             x, y = own[1], root[1]
-            if (y - x * (x @ y) / (x @ x)).norm() <= t.PROPORTIONAL * roundoff(trace) * y.norm():
+            if (y - x * (x @ y) / (x @ x)).norm() <= t.TWO_ROUNDINGS * roundoff(trace) * y.norm():
                 names.add(name)
     return names | {ROOT}
 

@@ -49,7 +49,7 @@ def leaps_between_runs(trace: Trace, side: SideName) -> list[Finding]:
 def is_past_rounding(trace: Trace, noise: Finding) -> bool:
     """Sums in a varying order, as atomic adds make them, stay within a few roundings."""
     u = roundoff(trace)
-    floor = t.FLOOR_FP32 if is_fine(u) else t.FLOOR_CHAIN
+    floor = t.FLOOR_FP32 if is_fine(u) else t.MANY_ROUNDINGS
     return (noise.error or 0.0) > t.MARGIN * floor * u
 
 

@@ -58,6 +58,6 @@ def logit_dtype(logprobs: torch.Tensor, logits: torch.Tensor, blur: torch.Tensor
         steps = _spacing(smaller, dtype)
         telling = (steps > 8 * slack) & gaps.isfinite()
         fits = (_off_grid(gaps, steps) <= slack)[telling]
-        if len(fits) >= t.FEWEST_ON_GRID and fits.double().mean() >= t.ON_GRID:
+        if len(fits) >= t.FEW_FEATURES and fits.double().mean() >= t.MOST:
             return dtype
     return None

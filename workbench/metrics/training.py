@@ -44,7 +44,7 @@ def is_drift(change: Change) -> bool:
     """
     if not change.is_matrix or change.cosine < t.RELATED or evident_damage(change):
         return False
-    is_past_rounding = change.distance > t.SKETCH_ROUNDING * change.roundoff
+    is_past_rounding = change.distance > t.TWO_ROUNDINGS * change.roundoff
     detail = change.detail
     if detail is None:
         return is_past_rounding and change.rest > t.UNPATTERNED * change.dd
@@ -58,7 +58,7 @@ def is_drift(change: Change) -> bool:
 def training_of(changes: Mapping[str, Change]) -> Training | None:
     """None unless several matrices drifted. Tied weights changed alike, and count once."""
     drifted = {(c.distance, c.step, c.gain) for c in changes.values() if is_drift(c)}
-    return Training(*map(median, zip(*drifted))) if len(drifted) >= t.FEWEST_TRAINED else None
+    return Training(*map(median, zip(*drifted))) if len(drifted) >= 2 else None
 
 
 def evident_damage(change: Change) -> Damage | None:

@@ -9,7 +9,7 @@ from workbench.base.text import count, percent
 from workbench.metrics.changes import Change, estimate_change
 from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import Finding, SideName, at_module, other_side
-from workbench.metrics.tolerances import SAME_SKETCH, SKETCH_ROUNDING
+from workbench.metrics.tolerances import SAME_SKETCH, TWO_ROUNDINGS
 from workbench.metrics.training import Damage, Training, damage_of, training_of
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Sketch
@@ -30,7 +30,7 @@ def by_roughly(gap: float) -> str:
 
 def may_differ(a: Sketch, b: Sketch) -> bool:
     """Whether two weights are further apart than a cast from one dtype to the other explains."""
-    rounding = SKETCH_ROUNDING * max(unit_roundoff(a.dtype), unit_roundoff(b.dtype))
+    rounding = TWO_ROUNDINGS * max(unit_roundoff(a.dtype), unit_roundoff(b.dtype))
     return distance(a, b) > (SAME_SKETCH if a.dtype == b.dtype else rounding)
 
 
@@ -110,7 +110,7 @@ def _far_apart(a: Trace, b: Trace) -> dict[str, float]:
         theirs = a.manifest.weights.get(name)
         if not (theirs is None or ours.buffer or None in (ours.values, theirs.values)):
             gaps[name] = distance(ours, theirs)
-    least = 2 * SKETCH_ROUNDING * unit_roundoff("bfloat16")
+    least = 2 * TWO_ROUNDINGS * unit_roundoff("bfloat16")
     return {name: gap for name, gap in gaps.items() if gap > least}
 
 

@@ -207,7 +207,7 @@ def _require_own_names(
         errors = {s: error(entry, s) for s in outer if template.width(*s) == template.width(*spot)}
         nearest = min(errors, key=errors.__getitem__)
         if errors[nearest] <= t.GROSS and errors[spot] > t.CANCELS * max(
-            errors[nearest], t.SMALLEST_JUMP
+            errors[nearest], t.PAST_FP32
         ):
             raise UsageError(
                 f"In the dump, {entry} holds the output of {nearest[0]}, and not of {spot[0]}. "

@@ -52,7 +52,7 @@ def _channels(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor | None:
 
     def fits(channels: torch.Tensor) -> bool:
         alike = ((ours * theirs[channels]).sum(1) > t.SAME_CHANNEL)[live]
-        return bool(alike.float().mean() >= t.MOST_CHANNELS)
+        return bool(alike.float().mean() >= t.MOST)
 
     probes = rows[live][:: max(1, len(ours) // _PROBES)]
     start = int(((ours[probes] @ theirs.T).argmax(1) - probes).mode().values)
@@ -87,7 +87,7 @@ def search(
     found: dict[str, list[Located]] = {}
     for name, own in hits.items():
         whole: list[tuple[Piece, ...]] = [
-            (piece,) for piece, hit in own.items() if hit.float().mean() >= t.MOST_CHANNELS
+            (piece,) for piece, hit in own.items() if hit.float().mean() >= t.MOST
         ]
         for pieces in whole or [tuple(own)] * bool(own):
             theirs = torch.cat([_signature(piece.matrix(weights)) for piece in pieces])

@@ -95,8 +95,10 @@ def _why_not(weight: torch.Tensor, original: torch.Tensor, steps: torch.Tensor) 
     errors, rounding = gap.norm(dim=1), steps.norm(dim=1) / math.sqrt(12)
     along = (gap * original).sum() / size.square()  # of a wrong factor in the scales
     if (
-        errors.norm() <= t.QUANTISED_WEIGHT * rounding.norm()
-        and bool((errors <= t.QUANTISED_CHANNEL * rounding.clamp(min=rounding.median())).all())
+        errors.norm() <= t.MARGIN * rounding.norm()
+        and bool(
+            (errors <= t.MARGIN * t.CHANNEL_FLOOR * rounding.clamp(min=rounding.median())).all()
+        )
         and gap.mean().abs() <= t.QUANTISED_SHIFT * steps.mean()
         and not along.abs() > min(rounding.norm() / size, t.QUANTISED_GAIN)
     ):
@@ -125,7 +127,7 @@ def _wrong_in_part(gap: torch.Tensor, original: torch.Tensor, steps: torch.Tenso
             for x in (gap * original, original.square(), steps.square() / 12)
         )
         gain = across / size
-        clear = across.abs() > t.QUANTISED_PATCH * (size * noise).sqrt()
+        clear = across.abs() > t.CLEARLY * (size * noise).sqrt()
         if bool((wrong := clear & ((gain > 0) | (gain < -t.MOST_CLIPPED))).any()):
             worst = gain[wrong][gain[wrong].abs().argmax()]
             return f"In {where} they are {float(1 + worst):.3g} times the other side's"

@@ -17,7 +17,7 @@ from workbench.formats.interface import ALL
 from workbench.metrics.changes import Change, TilePair, measure_change
 from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import SIDES, SideName, other_side
-from workbench.metrics.tolerances import SAME_WEIGHT, SIBLINGS
+from workbench.metrics.tolerances import SAME_WEIGHT
 from workbench.metrics.training import Training, training_of
 from workbench.trace.schema import block_of
 
@@ -57,7 +57,7 @@ def _are_siblings(one: torch.Tensor, two: torch.Tensor) -> bool:
     if {one.dtype, two.dtype} != {torch.float16, torch.bfloat16}:
         return False
     rounding = unit_roundoff("float16") + unit_roundoff("bfloat16")
-    return torch.allclose(one.float(), two.float(), rtol=SIBLINGS * rounding, atol=2**-24)
+    return torch.allclose(one.float(), two.float(), rtol=rounding / (1 - rounding), atol=2**-24)
 
 
 class Chosen:

@@ -147,7 +147,7 @@ class _Search:
         stream = [apart.median for name, apart in self.apart.items() if is_block(name)]
         if ROOT not in self.apart or not stream:
             return True
-        most = max(max(stream) / t.UNDONE_IN_PART, self.sizes[first.place] / t.CANCELS)
+        most = max(max(stream) / t.CLEARLY, self.sizes[first.place] / t.CANCELS)
         return self.apart[ROOT].median <= most
 
     def in_this_layer(self, found: _Cancelling | None, window: list[Record]) -> _Cancelling | None:
@@ -184,7 +184,7 @@ class _Search:
             return self.run(window, members(kinds))
 
         # Where a real fault sits at the end, it is enough that the error there falls.
-        for ratio, kinds in product((t.CANCELS, t.UNDONE_IN_PART), groups):
+        for ratio, kinds in product((t.CANCELS, t.CLEARLY), groups):
             group = members(kinds)
             smallest = min(self.sizes[record.place] for record in group)
             for at in range(window.index(group[-1]) + 1, len(window)):
@@ -194,7 +194,7 @@ class _Search:
                 # Two swapped values also do more harm alone than together. But leaving both
                 # unpinned then spoils a value that was right.
                 before = max(errors(frozenset()).get(end.place, 0), allowed)
-                if not (is_slight or left < min(1, t.UNDONE_IN_PART * before)):
+                if not (is_slight or left < min(1, t.CLEARLY * before)):
                     continue
                 # An invariance, as of a layer norm to a mean, undoes each difference alone.
                 is_unbroken = self.index[end.place] - self.index[window[0].place] == at

@@ -46,7 +46,7 @@ def row_errors(rows: Rows, u: float, tiny: float) -> dict[str, torch.Tensor]:
     if rows.is_logits:
         level, scale = shift(ours, theirs), norms(theirs)
         ours, size = ours - level, level[:, 0].double().abs() * math.sqrt(ours.shape[1])
-        floor = t.FLOOR_FP32 if is_fine(u) else t.FLOOR_LEAF
+        floor = t.FLOOR_FP32 if is_fine(u) else 1
         found["shifted"] = size > t.MARGIN * u * floor * scale
         chances = reference.nan_to_num(neginf=-math.inf).softmax(-1)
         found["kl"] = kl_errors(ours, theirs, chances) * (scale / size).clamp(max=1).nan_to_num(1.0)
@@ -98,9 +98,9 @@ def added_errors(
     channel by channel. Zero for a token that is no residual stream.
     """
     added = norms(expected - given)
-    rounding = t.RESIDUAL_ROUNDING * u * torch.maximum(expected.abs(), given.abs())
+    rounding = t.TWO_ROUNDINGS * u * torch.maximum(expected.abs(), given.abs())
     gap = norms(((actual - expected).abs() - rounding).clamp(min=0))
-    is_stream = (added > 0) & (added < t.RESIDUAL * norms(given))
+    is_stream = (added > 0) & (added < norms(given))
     return torch.where(is_stream, gap / (added + tiny * math.sqrt(actual.shape[1])), 0.0)
 
 

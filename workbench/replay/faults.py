@@ -60,7 +60,7 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
 def _underflows(errors: ModuleErrors) -> bool:
     """Whether it is right for its dtype only because that cannot hold its small results."""
     is_forgiven = errors.error() <= errors.floor * t.MARGIN < errors.typical
-    return is_forgiven and not errors.faulty and errors.typical > t.UNDERFLOW_LOSS
+    return is_forgiven and not errors.faulty and errors.typical > t.COLLAPSE_ERROR
 
 
 def _underflow(replay: Replay, errors: ModuleErrors) -> Finding:

@@ -71,4 +71,4 @@ def forgets_state(lazy: LazyModel, trace: Trace, mixer: str) -> bool:
     with hook, plain_arithmetic(lazy.device), carrying_state(lazy.model, trace):
         for index, part in enumerate(parts):
             stepper(Step(index, min(index, 1), {"decoder": part}))
-    return float(relative_error(outputs[-1], outputs[0]).max()) > t.CONTEXT
+    return float(relative_error(outputs[-1], outputs[0]).max()) > t.PAST_FP32

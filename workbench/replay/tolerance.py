@@ -33,14 +33,14 @@ Rounding = dict[Measure, float]
 def floor_of(replay: Replay, name: str) -> float:
     u, module = replay.measure.u, replay.trace.modules[name]
     if not module.leaf and declared_kv_dtype(replay.trace) and module.kernel:
-        return max(t.FLOOR_FP8_CACHE, t.FLOOR_CHAIN * u)
+        return max(t.FLOOR_FP8_CACHE, t.MANY_ROUNDINGS * u)
     if is_fine(u):
         return t.FLOOR_FP32 * u
     if name in replay.with_tables or is_experts(name):
-        return t.FLOOR_CHAIN * u
+        return t.MANY_ROUNDINGS * u
     if not module.leaf:
-        return t.FLOOR_PARENT * u
-    return (t.FLOOR_PACKED if module.kernel else t.FLOOR_LEAF) * u
+        return t.FEW_ROUNDINGS * u
+    return (t.TWO_ROUNDINGS if module.kernel else 1) * u
 
 
 def worst_columns(replay: Replay, suspects: Iterable[ModuleErrors]) -> Focus:
@@ -161,7 +161,7 @@ class _Study:
         of the model's own code, which may be what is wrong in 16 bits. Jitter depends on neither.
         """
         replay = self._replay
-        usual = max(t.FLOOR_CHAIN * replay.measure.u, t.GROSS / t.MARGIN)
+        usual = max(t.MANY_ROUNDINGS * replay.measure.u, t.GROSS / t.MARGIN)
         claimed = {one.module: one.rounding for one in suspects}
         known = {n: {m: min(x, usual) for m, x in own.items()} for n, own in claimed.items()}
         jitter = t.JITTER * replay.measure.u

@@ -17,7 +17,6 @@ from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing
 from workbench.config.paste import rewrite
 from workbench.config.settings import Config
-from workbench.crosschecks.quantisation import NO_ROUNDING
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
@@ -25,7 +24,7 @@ from workbench.explain.rounding import costliest_first
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import Alignment
 from workbench.metrics.dtypes import is_fine, roundoff
-from workbench.metrics.findings import SideName
+from workbench.metrics.findings import Code, SideName
 from workbench.metrics.harm import measure_harm
 from workbench.metrics.observation import observe
 from workbench.pipeline import Question, judge
@@ -70,7 +69,7 @@ class Cure:
             return "there is no fault to cure"
         if self.kind == "inputs":
             return "the inputs are at fault; mend the tokenizer or the template"
-        if any(f.what == NO_ROUNDING for f in self.case.evidence.findings[:1]):
+        if any(f.code is Code.NO_ROUNDING for f in self.case.evidence.findings[:1]):
             return "the checkpoint is at fault; quantise that module again"
         if self.trace.is_translated:
             return f"{self.name.upper()} runs code of its own; mend the module that is named"

@@ -22,10 +22,9 @@ from workbench.checkpoint.weights import stored_tensors
 from workbench.engines.spec import fused_with, spec_of, specs
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
-from workbench.explain.quantisation import costly_quantisation
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import Alignment
-from workbench.metrics.findings import other_side
+from workbench.metrics.findings import Code, other_side
 from workbench.metrics.harm import measure_harm
 from workbench.runner.progress import progress_bar
 from workbench.search import keep_lists
@@ -43,15 +42,15 @@ _MOST_EMULATED = 1024  # tokens
 
 def keep_dense_for(case: Investigation) -> KeepDense | None:
     """None unless the format's own cost is all that is wrong, and is worth reducing."""
-    harm, findings, cost = case.seen.harm, case.evidence.findings, case.evidence.cost
+    harm, findings = case.seen.harm, case.evidence.findings
     if harm is None or harm.nonfinite or harm.kl < t.WORTH_REDUCING:
         return None
     try:
         quantised = quantised_copy(case)
     except UsageError:
         return None
-    excused = findings and cost and costly_quantisation(quantised.reference, cost).what
-    return KeepDense(case, quantised) if all(f.what == excused for f in findings) else None
+    is_all_the_format = all(finding.code is Code.FORMAT_TOO_COARSE for finding in findings)
+    return KeepDense(case, quantised) if is_all_the_format else None
 
 
 class KeepDense:

@@ -85,7 +85,7 @@ def _estimates(
     sums = {name: both.nan_to_num(torch.inf, torch.inf) for name, both in sums.items()}
     return (
         {name: float(apart) for name, (apart, _) in sums.items()},
-        {n: float(max(t.UNDERESTIMATE * apart, joint)) for n, (apart, joint) in sums.items()},
+        {n: float(max(t.ESTIMATE_MARGIN * apart, joint)) for n, (apart, joint) in sums.items()},
     )
 
 

@@ -23,7 +23,6 @@ from workbench.runner.sides import Side
 from workbench.search.changes import bare_name, hookable, removable
 from workbench.search.reduction import Cause, Reduction, most_starts
 from workbench.search.starts import Fault, Judge, OutOfStartsError, Run, Starts, fault_of
-from workbench.verdict.coverage import SEVERAL_CAUSES
 from workbench.verdict.evidence import Evidence
 from workbench.verdict.rules import Gap, decide
 from workbench.verdict.trigger import RIGHT_ALONE, quoted, trigger_words
@@ -87,8 +86,7 @@ class Search:
         run = self._reduction.smallest if self._reduction else own
         case = self._verdict(run)
         tested = replace(case.evidence.tested, conditions=in_order(self._starts.tested))
-        notes = [note for note in case.evidence.notes if not note.startswith(SEVERAL_CAUSES)]
-        evidence = replace(self._with_trigger(case.evidence), tested=tested, notes=notes)
+        evidence = replace(self._with_trigger(case.evidence), tested=tested, separating=None)
         return replace(case, evidence=evidence), self._record(run)
 
     def _announce(self) -> None:

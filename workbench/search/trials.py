@@ -10,7 +10,7 @@ from workbench.base.text import count, listing, number, percent, printable
 from workbench.config.pairs import join_pairs
 from workbench.engines.sizing import size_words
 from workbench.metrics.harm import Harm
-from workbench.metrics.tolerances import COLLAPSE_KL, CURED_TOP1, IMPROVED_SHARE
+from workbench.metrics.tolerances import COLLAPSE_KL, IMPROVED_SHARE, MOST
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Trial:
     @property
     def partial(self) -> bool:
         """The fault is gone, and the output is still not the other side's."""
-        restored = self.harm and self.harm.same_text and not self.harm.top1 < CURED_TOP1
+        restored = self.harm and self.harm.same_text and not self.harm.top1 < MOST
         return self.cured and not restored
 
     @property

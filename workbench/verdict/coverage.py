@@ -22,7 +22,6 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import LOGPROBS, ROOT
 
 _CONVENTION = "A convention, and no fault"
-SEVERAL_CAUSES = "The sides differ in more than one setting"
 
 
 def checks_of(checked: Checked) -> list[Check]:
@@ -115,17 +114,22 @@ def _noise(leap: Finding) -> str:
     return f"{module_name(leap.module or '')} {leap.what}"
 
 
+def how_to_separate(seen: Observation) -> str | None:
+    """Where several settings differ, the run that would tell which one matters."""
+    causes = differing_causes(seen.settings)
+    if len(causes) < 2 or seen.has_logprobs:
+        return None
+    step = separating_run(seen.settings, causes)
+    return f"The sides differ in more than one setting ({listing(causes)}). {step}"
+
+
 def notes_of(checked: Checked) -> list[str]:
     seen = checked.replayed.seen
-    notes, causes, parted = [], differing_causes(seen.settings), seen.alignment.parted
+    notes, parted = [], seen.alignment.parted
     if seen.estimated:
         notes.append(
             "From fingerprints, divergences are estimates, good to about a quarter. KL and the "
             "counts of inf and NaN are lower bounds. Capture with --level full for exact figures."
-        )
-    if len(causes) > 1 and not seen.has_logprobs:
-        notes.append(
-            f"{SEVERAL_CAUSES} ({listing(causes)}). {separating_run(seen.settings, causes)}"
         )
     for side, trace in seen.traces.items():
         if changed := [f"{k}: {v}" for k, v in trace.manifest.detail.overrides.items()]:

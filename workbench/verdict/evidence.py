@@ -18,7 +18,7 @@ from workbench.metrics.question import is_lossy_by_choice
 from workbench.replay.pair import Replayed
 from workbench.replay.results import ModuleResult, NoReplay, Reason
 from workbench.trace.schema import Operation
-from workbench.verdict.coverage import checks_of, closer_look, notes_of
+from workbench.verdict.coverage import checks_of, closer_look, how_to_separate, notes_of
 from workbench.verdict.gaps import Results, find_gaps
 from workbench.verdict.rules import Gap, Status, decide
 from workbench.verdict.tested import Tested, reach_of
@@ -39,6 +39,7 @@ class Evidence:
     closer_look: str | None  # after fingerprints: the layers to capture in full
     checks: Sequence[Check]
     notes: Sequence[str]
+    separating: str | None  # advice for sides that differ in several settings
     tested: Tested
     scored: Mapping[SideName, Scored] = field(default_factory=dict)  # sides with only logprobs
     trigger: tuple[str, ...] = ()
@@ -80,6 +81,7 @@ def weigh(checked: Checked) -> Evidence:
         closer_look=layers,
         checks=checks_of(checked),
         notes=notes_of(checked) + advice,
+        separating=how_to_separate(seen),
         tested=reach_of(seen),
         scored=checked.scored,
         trigger=next((s.trigger for s in checked.scored.values() if s.findings), ()),

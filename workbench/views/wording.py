@@ -145,7 +145,8 @@ def fp16_warning(risks: dict[str, float]) -> str:
 
 
 def notes(comparison: Comparison) -> list[str]:
-    found, seen = list(comparison.evidence.notes), comparison.seen
+    evidence, seen = comparison.evidence, comparison.seen
+    found = [*filter(None, [evidence.separating]), *evidence.notes]
     if risks := fp16_risks(comparison):
         found.append(fp16_warning(risks))
     unmatched = [module_name(site.module.name) for site in seen.sites if site.divergence is None]
