@@ -86,7 +86,7 @@ def reads(folder: Path) -> Iterator[str]:
             last = [n for name, n in counts.items() if ".layers.2." in name]
             rest = [n for name, n in counts.items() if ".layers.2." not in name]
             case = f"{family}, {steps} steps, {verb}, {fault}"
-            yield f"| Most reads of a weight: {case} | {max(rest)} | {max(last)} in the last block |"
+            yield f"| Most reads of a weight: {case} | {max(rest)} | {max(last)} in the last |"
 
 
 def twins(folder: Path, shape: dict[str, Any], tokens: int, steps: int) -> Iterator[str]:

@@ -72,7 +72,9 @@ def _attend(
     named.pop("attention_mask", None)
     biases = {name: x for name, x in named.items() if _has_row_for_each(x, length)}
     budget = _SCORES * (1 if query.device.type == "cpu" else 16)
-    size = max(_FEWEST_QUERIES, budget // (batch * heads * key.shape[2]))
+    # A fused kernel, which takes a boolean mask, keeps no scores. It has no form in float64.
+    is_fused = mask is not None and mask.dtype == torch.bool and query.dtype != torch.float64
+    size = max(_FEWEST_QUERIES, budget // (batch * (1 if is_fused else heads) * key.shape[2]))
     for start in () if is_idle else range(0, length, size):
         stop = min(start + size, length)
         some: Any = slice(None) if wanted is None else wanted[start:stop].nonzero()[:, 0]

@@ -88,12 +88,12 @@ def unsuited_input_scales(reference: Reference, side: SideName) -> list[Finding]
 def cache_cost(judged: Judged) -> dict[str, float]:
     """For each parent module: the median token's error against a reference with an exact cache."""
     replay, modules = judged.replay.with_cache(None), judged.replay.trace.modules
-    parents = [
+    parents = {
         name for name, own in judged.errors.items() if not (modules[name].leaf or own.faulty)
-    ]
+    }
     lazy, cost = replay.model(torch.float32, replay.quick_attention), dict[str, float]()
     for unit in replay.units():
-        names = [name for name in parents if replay.unit_of(name) == unit]
+        names = [name for name in replay.blocks.members(unit) if name in parents]
         replay.run(lazy, Pinning(names, replay.measure.add))
         measured = replay.measure.take()
         for name in names:

@@ -23,6 +23,7 @@ from workbench.metrics.dtypes import compute_dtype, unit_roundoff
 from workbench.metrics.findings import Check, Code, Finding, SideName, other_side, ranked
 from workbench.reference.model import NoReferenceError
 from workbench.replay.pair import failure
+from workbench.replay.tolerance import worst_columns
 from workbench.runner.sides import Side
 from workbench.trace.schema import Operation
 from workbench.verdict.evidence import Evidence, with_findings
@@ -125,7 +126,11 @@ class _Explainer:
         trace, live = self.seen.traces[culprit.side], side.module is not None
         if not live and replay is None:
             raise NoReferenceError("it needs the weights, or the side as a live module")
-        expected = inside.reference_operations(replay, module, culprit.step) if replay else []
+        expected = []
+        if replay:
+            errors = self.replayed.judged[culprit.side][0].errors.get(module)
+            focus = worst_columns(replay, [errors]) if errors and not culprit.birth else None
+            expected = inside.reference_operations(replay, module, culprit.step, focus)
         actual = inside.run_and_watch(side, culprit.side, trace, module) if live else expected
         self.operations, self.rerun = actual, live
         how = "followed in the side itself" if live else "redone by the reference on its inputs"

@@ -12,7 +12,7 @@ from workbench.explain.patterns import Explanation
 from workbench.metrics.dtypes import limits, unit_roundoff
 from workbench.metrics.findings import SideName
 from workbench.metrics.observation import Observation
-from workbench.replay.pinning import Pinning
+from workbench.replay.pinning import Focus, Pinning
 from workbench.replay.replay import Replay
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
@@ -33,10 +33,12 @@ def run_and_watch(side: Side, name: SideName, trace: Trace, module: str) -> list
     return list(again.manifest.operations)
 
 
-def reference_operations(replay: Replay, module: str, last: int | None = None) -> list[Operation]:
+def reference_operations(
+    replay: Replay, module: str, last: int | None = None, focus: Focus | None = None
+) -> list[Operation]:
     """Those of the reference in the side's dtype, on the recorded inputs up to the `last` step."""
     inner = [name for name in replay.trace.modules if is_within(name, module)]
-    asked = Pinning(inner, watch=[module], steps=None if last is None else last + 1)
+    asked = Pinning(inner, watch=[module], focus=focus, steps=None if last is None else last + 1)
     with replay.showing("looking inside"):
         return replay.run(replay.model(replay.dtype, replay.attention), asked).watcher.operations
 

@@ -27,7 +27,7 @@ from workbench.recorder.slots import map_arguments, tensors_of
 from workbench.replay.pinning import Pins, around_forward, is_pinned
 from workbench.trace.images import recorded_images
 from workbench.trace.reader import Trace
-from workbench.trace.schema import PRIMARY, block_of, is_block
+from workbench.trace.schema import PRIMARY, ROOT, block_of, is_block
 
 Tick = Callable[[int], None]  # called with each step's index
 _PLAIN = (type(None), bool, int, float, str, type, torch.Tensor)
@@ -96,11 +96,18 @@ class Blocks:
     def __init__(self, trace: Trace, skeleton: nn.Module) -> None:
         self.trace, self.names = trace, separable_blocks(skeleton, trace)
         self._known = set(self.names)
+        self._members: dict[str, list[str]] = {}
+        for name in trace.sites:
+            self._members.setdefault(self.block_of(name) or ROOT, []).append(name)
         # These run in every pass of the model: it reads their cache, as for the length of a mask,
         # and they show what the others of their class return.
         firsts = {type(skeleton.get_submodule(name)): name for name in reversed(self.names)}
         self._anchors = set(firsts.values())
         self._calls: dict[object, Mapping[str, list[_Call]]] = {}
+
+    def members(self, unit: str) -> list[str]:
+        """The recorded modules of a block or, for the root, those of no block."""
+        return self._members.get(unit, []) if self.names else list(self.trace.sites)
 
     def block_of(self, module: str) -> str | None:
         name = "{}.{}".format(*block_of(module))

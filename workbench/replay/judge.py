@@ -47,12 +47,14 @@ def judge_blocks(
             n: undo.enter_context(closing(_block_by_block(replay, progress)))
             for n, replay in enumerate(replays)
         }
+        is_faulty = False
         while running:
             unit = ROOT
             for n, units in list(running.items()):
                 try:
                     unit, errors = next(units)
                     outcomes[n] |= errors  # type: ignore[operator]
+                    is_faulty |= any(one.faulty for one in errors.values())
                 except StopIteration:
                     del running[n]
                 except UsageError:  # a damaged trace
@@ -60,8 +62,7 @@ def judge_blocks(
                 except Exception as error:
                     outcomes[n] = error
                     del running[n]
-            done = (own for own in outcomes if isinstance(own, dict))
-            after_block(unit, any(one.faulty for own in done for one in own.values()))
+            after_block(unit, is_faulty)
     return outcomes
 
 
@@ -113,7 +114,7 @@ def _name(unit: str) -> str:
 def _judged(replay: Replay, unit: str) -> Errors | None:
     """None if this block reads what another keeps, and so cannot run alone."""
     try:
-        return judge_modules(replay, [n for n in replay.trace.sites if replay.unit_of(n) == unit])
+        return judge_modules(replay, replay.blocks.members(unit))
     except AttributeError:
         if not replay.blocks.names:
             raise

@@ -109,7 +109,7 @@ class Pins:
         # Attention may be left out only where what follows it is pinned again. In place of an inf
         # or NaN, the run goes on with what it computed itself.
         spills = any(place[0] == "{}.{}".format(*block_of(place[0])) for place in self._free)
-        self._may_skip = source.is_finite and not (spills or asked.watch)
+        self._may_skip = source.is_finite and not spills
         self._busy = {block_of(name) for name in self._judged}
 
     @contextmanager
