@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, logging
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, logging
 
 import workbench as wb
 from benchmarks.models import TRAINED, base
@@ -40,14 +40,16 @@ def flip(folder: Path) -> Iterator[str]:
     exec(_SCRIPT, script)
     os.environ["WORKBENCH_CACHE"], turn = str(folder), itertools.count()
 
-    def flipped() -> None:  # a variable that nothing reads keeps B out of the trace cache
-        b = f"dtype=fp32,attention=eager,env.WORKBENCH_TURN={next(turn)}"
+    def flipped(variable: str = "WORKBENCH_TURN") -> None:
+        """A variable that nothing reads keeps B out of the trace cache."""
+        b = f"dtype=fp32,attention=eager,env.{variable}={next(turn)}"
         wb.compare("dtype=fp32", b, model=_SMALL, prompts=[_PROMPT]).plot()
 
     alone = partial(script["load_and_generate"], torch.float32, attn_implementation="eager")
     flipped()
     alone()
     yield row("A flip in a warm notebook, to verdict and figure", alone, flipped, 5)
+    yield row("The same, of a variable: B's worker starts cold", alone, partial(flipped, "TURN"), 2)
     os.environ["WORKBENCH_CACHE"] = "off"
 
 
@@ -74,7 +76,7 @@ def decode(folder: Path) -> Iterator[str]:
         yield row(f"{steps} decode steps: {name}", partial(bare, model, ids, steps), work, 3)
 
 
-def _wide() -> Any:
+def _wide() -> LlamaForCausalLM:
     config = LlamaConfig(**_WIDE, num_key_value_heads=8, num_hidden_layers=2, vocab_size=2048)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 

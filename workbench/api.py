@@ -35,6 +35,7 @@ from workbench.runner.pair import first_task, following, record, record_pair, wh
 from workbench.runner.session import while_waiting
 from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
 from workbench.search.bisection import Bisection, separate
+from workbench.search.engine_runs import ahead_for
 from workbench.search.probes import for_a_server, probe_prompts
 from workbench.search.sweeps import label_of, run_cells
 from workbench.search.triage import Search
@@ -165,7 +166,8 @@ def triage(
     def judge(side: Side, trace: Trace) -> Investigation:
         return answer(Question({"b": side}, {"b": trace}, True, following(trace, task)), device)
 
-    case, found = Search(own, task, judge, budget).run()
+    with while_waiting(_import_model_code):
+        case, found = Search(own, task, judge, budget, ahead_for(device)).run()
     errors = [
         ": ".join(filter(None, [f.module, f.message]))
         for f in report.findings

@@ -11,18 +11,20 @@ import shlex
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import workbench as wb
 from workbench.base.errors import UsageError, one_line, suggest
 from workbench.base.files import writable
+from workbench.base.heap import young_collections_only
 from workbench.base.privacy import Scrubber
 from workbench.base.streams import guarded_streams
 from workbench.base.text import count, printable
 
 if TYPE_CHECKING:
+    from workbench.config.prompts import Prompt
     from workbench.result import Result
 
 _DEFAULT_BUDGET = 4
@@ -47,14 +49,14 @@ class _Parser(argparse.ArgumentParser):
         return known, extra
 
 
-def _json_prompt(text: str) -> list[Any]:
+def _json_prompt(text: str) -> list[Prompt]:
     try:
         return [json.loads(text)]
     except ValueError:
         raise argparse.ArgumentTypeError("it is not JSON") from None
 
 
-def _prompt_file(path: str) -> list[Any]:
+def _prompt_file(path: str) -> list[Prompt]:
     try:
         return wb.read_prompts(path)
     except UsageError as error:
@@ -126,7 +128,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=wb.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, text: str, *groups: Any) -> Any:
+    def command(
+        name: str,
+        run: Callable[[argparse.Namespace], int],
+        text: str,
+        *groups: Callable[[argparse.ArgumentParser], None],
+    ) -> Callable[..., object]:
         sub = commands.add_parser(name, help=text, description=text)
         sub.set_defaults(run=run)
         for group in groups:
@@ -356,7 +363,7 @@ def _prepare_sides(args: argparse.Namespace) -> None:
                 title = "" if args.run is _triage else f"--{name}\n"
                 print(title + understood(config), file=sys.stderr)
             if args.run is not _check and config.engine == DEFAULT and not config.python:
-                warm_up()
+                warm_up(config.env)
 
 
 def _terminated(number: int, frame: object) -> NoReturn:
@@ -364,9 +371,10 @@ def _terminated(number: int, frame: object) -> NoReturn:
 
 
 def run() -> int:
-    """The command. Its last collection of torch's objects would take a second, and is left out."""
-    status = main()
-    gc.freeze()
+    """The command. Full collections, the last one too, would only walk through torch's objects."""
+    with young_collections_only():
+        status = main()
+        gc.freeze()
     return status
 
 

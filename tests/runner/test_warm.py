@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import workbench as wb
 from benchmarks.models import variant
 from tests.conftest import IDS, save
+from workbench import cli
 from workbench.runner import progress, warm
 
 pytestmark = pytest.mark.slow
@@ -89,6 +90,13 @@ def test_a_server_is_shared_only_where_every_variable_is_the_same(monkeypatch):
         with_it = environment()
         monkeypatch.delenv(name)
         assert environment() != with_it
+
+
+def test_the_command_starts_the_servers_that_its_sides_will_use(monkeypatch, tmp_path):
+    started = []
+    monkeypatch.setattr(warm, "new_server", started.append)
+    assert cli.main(["compare", str(tmp_path), "--a", "env.QZ=1", "--b", "env.QZ=2"]) == 2
+    assert started == [warm.worker_environment(sys.executable, {"QZ": value}) for value in "12"]
 
 
 def test_a_process_that_cannot_fork_does_the_work_itself(checkpoint, tmp_path):

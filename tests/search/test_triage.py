@@ -22,6 +22,7 @@ from workbench.runner.capabilities import Capabilities
 from workbench.runner.sides import Side, read_sides
 from workbench.search import switches, triage
 from workbench.search.changes import allowed_conditions
+from workbench.search.engine_runs import Ahead
 from workbench.search.probes import probe_prompts
 from workbench.search.reduction import most_starts
 from workbench.trace.archive import _by_batch
@@ -60,7 +61,9 @@ class FakeEngine:
         faults = {names: self.fault(config.pairs(), names) for names in met}
         crashes = [(names, f) for names, f in faults.items() if isinstance(f, Outcome)]
         if self.capture_crashes and not is_logprobs:
-            crashes = [((), Outcome("failed", "runtime", "RuntimeError: a hook"))]
+            crashes = [
+                ((), Outcome("failed", "runtime", "RuntimeError: a hook", exception="RuntimeError"))
+            ]
         under, outcome = crashes[0] if crashes else ((), Outcome())
         manifest = SimpleNamespace(
             outcome=outcome,
@@ -90,16 +93,22 @@ class FakeEngine:
 
 @pytest.fixture
 def search(sound, monkeypatch):
-    def run(fault, command=COMMAND, budget=None, **options):
-        engine = FakeEngine(sound, fault, **options)
+    def run(fault, command=COMMAND, budget=None, ahead=Ahead.NOTHING, events=None, **options):
+        engine, events = FakeEngine(sound, fault, **options), [] if events is None else events
 
         @contextmanager
         def session(side, title):
+            events.append("start")
             yield SimpleNamespace(run=lambda task: engine.run(side.config, task))
+            events.append("end")
+
+        def judge(side, trace):
+            events.append("judge")
+            return engine.judge(side, trace)
 
         monkeypatch.setattr(Side, "session", session)
         side = Side(wb.Config.parse(command))
-        case, found = triage.Search(side, Task([[1]], 1), engine.judge, budget).run()
+        case, found = triage.Search(side, Task([[1]], 1), judge, budget, ahead).run()
         return case.evidence, found
 
     return run
@@ -216,7 +225,9 @@ def test_where_either_of_two_conditions_is_enough_both_are_switched_off(search, 
 
 
 def test_a_crash_under_either_of_two_conditions_names_both(search):
-    evidence, found = search(resumed_prefill(Outcome("failed", "runtime", "IndexError: 0")))
+    evidence, found = search(
+        resumed_prefill(Outcome("failed", "runtime", "IndexError: 0", exception="IndexError"))
+    )
     assert (evidence.status, evidence.trigger) == ("failed", ("prefix_cache", "chunked_prefill"))
     assert allowed_conditions(wb.Config.parse(found.working)) == ("batching",)
 
@@ -245,10 +256,36 @@ def test_switching_a_condition_off_can_be_the_trigger(search):
 def test_running_out_of_memory_is_not_the_same_failure(search):
     def fault(pairs, met):
         if "tp" not in pairs:
-            return Outcome("failed", "load", "OutOfMemoryError: CUDA out of memory")
-        return "kv_cache_dtype" in pairs and Outcome("failed", "load", "KeyError: 'k_scale'")
+            return Outcome(
+                "failed",
+                "load",
+                "OutOfMemoryError: CUDA out of memory",
+                exception="OutOfMemoryError",
+            )
+        return "kv_cache_dtype" in pairs and Outcome(
+            "failed", "load", "KeyError: 'k_scale'", exception="KeyError"
+        )
 
     assert search(fault)[0].trigger == ("kv_cache_dtype",)
+
+
+@pytest.mark.parametrize("size", [None, GROSS, SLIGHT])
+@pytest.mark.parametrize("command", [COMMAND, "vllm serve m --enforce-eager"])
+def test_for_a_replay_on_a_named_gpu_each_engine_ends_first(search, command, size):
+    events = []
+    evidence, found = search(resumed_prefill(size), command, ahead=Ahead.CAPTURES, events=events)
+    assert (evidence, found) == search(resumed_prefill(size), command)
+    assert events.count("start") == len(found.starts)
+    assert all(after == "end" for event, after in itertools.pairwise(events) if event == "start")
+
+
+def test_by_default_an_engine_ends_once_nothing_more_can_be_asked_of_it(search):
+    events = []
+    search(lambda *_: None, "vllm serve m", ahead=Ahead.LOGPROBS, events=events)
+    assert events == ["start", "end", "judge", "start", "judge", "end"]
+    alone = "--max-num-seqs 1 --no-enable-prefix-caching --no-enable-chunked-prefill"
+    search(lambda *_: None, f"vllm serve m {alone}", events=(events := []))
+    assert events == ["start", "end", "judge"] * 2
 
 
 def either_setting(pairs, met):

@@ -23,6 +23,7 @@ _TILE = 2**22  # elements of a weight that are upcast at once; larger blocks are
 _DEVICE_TILE = 2**26  # there, each tile costs some thirty launches
 _TRIMMED = 2**25  # elements of a weight whose tiles leave gaps in the heap worth giving back
 _KEPT_BYTES = 2**20  # smaller weights, such as a norm's, are read once
+_FEW_ROWS = 3  # up to here a CPU multiplies float16 as fast as it upcasts the weight
 
 
 class OnDemand(dict[str, Any]):
@@ -107,6 +108,16 @@ def tiles(shape: tuple[int, ...], elements: int = _TILE) -> list[slice]:
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """A float16 linear sums its products in float32 and rounds the sum once, on a GPU as on a CPU.
+    Most CPUs do that several times faster from operands that are already upcast.
+    """
+    if x.is_cpu and x.dtype == torch.float16 and x.shape[:-1].numel() > _FEW_ROWS:
+        wide = None if bias is None else bias.float()
+        return nn.functional.linear(x.float(), weight.float(), wide).half()
+    return nn.functional.linear(x, weight, bias)
+
+
 @dataclass(frozen=True)
 class _Reader:
     """What a lazy model's modules call. It refers to none of them, so that dropping the model frees
@@ -139,7 +150,7 @@ class _Reader:
             weight = self.weights.read(key, rows)
             weight = self.cast(key, reading.weights(weight) if reading.weights else weight)
             x = x.to(weight.dtype)
-            part = nn.functional.linear(x, weight, None if bias is None else bias[rows])
+            part = _product(x, weight, None if bias is None else bias[rows])
             if len(weight) == shape[0]:
                 return part
             result = part.new_empty((*x.shape[:-1], shape[0])) if result is None else result
@@ -154,7 +165,7 @@ class _Reader:
         x = rounding(x) if rounding else x
         # 16-bit matmul on a CPU is many times faster this way round.
         weight = weight.contiguous() if weight.element_size() == 2 else weight
-        return nn.functional.linear(x.to(weight.dtype), weight, own["bias"])
+        return _product(x.to(weight.dtype), weight, own["bias"])
 
     def lookup(self, key: str, ids: torch.Tensor) -> torch.Tensor:
         table = self.weights.read(key)

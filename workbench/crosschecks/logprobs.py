@@ -8,7 +8,8 @@ cleared only within the finest. Between the two it gets a gap.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -28,7 +29,7 @@ from workbench.crosschecks.emulated import (
     gguf_types,
 )
 from workbench.engines.endpoint.precision import BLOCK_CACHES, Precision
-from workbench.engines.stepping import Stepper, prefill_rows
+from workbench.engines.stepping import Stepper, depends_on_pass_length, prefill_rows
 from workbench.formats.kv_cache import KvCache
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, is_fine, roundoff, unit_roundoff
@@ -41,6 +42,7 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import Step
 
 _SERVE_WIDER = "Serve the same conversion as F16, and audit that."
+_PADDED_TOKENS = 256  # in a pass of texts that differ in length
 
 
 @dataclass(frozen=True)
@@ -59,27 +61,47 @@ class Scored:
     gaps: tuple[tuple[str, str, str], ...] = ()  # what, why and the next step
 
 
+_Text = tuple[tuple[int, ...], int]  # the tokens fed, and how many at the end have logprobs
+
+
+def _passes(texts: Iterable[_Text], pads: bool) -> list[list[_Text]]:
+    """Each pass reads all weights. So texts of one length share one, and short ones do too."""
+    passes: list[list[_Text]] = []
+    for ids, last in sorted(texts, key=lambda text: (len(text[0]), text[1])):
+        latest = passes[-1] if passes else []
+        is_alike = all((len(other), own) == (len(ids), last) for other, own in latest)
+        if latest and (is_alike or (pads and (len(latest) + 1) * len(ids) <= _PADDED_TOKENS)):
+            latest.append((ids, last))
+        else:
+            passes.append([(ids, last)])
+    return passes
+
+
 def logits_of(
     model: nn.Module,
     device: torch.device,
     trace: Trace,
     kv_cache: KvCache | None = None,
     tip: float = 0.0,
+    mixes_rows: bool = False,
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """For each sequence, `[generated tokens, vocabulary]`. Those of one length share a pass. With
-    `tip`, a unit roundoff, an MoE's near ties go the other way.
+    """For each sequence, `[generated tokens, vocabulary]`. With `tip`, a unit roundoff, an MoE's
+    near ties go the other way. With `mixes_rows`, padding would change how inputs are rounded.
     """
-    groups: dict[tuple[int, int], dict[tuple[int, ...], list[int]]] = {}
+    owners: dict[_Text, list[int]] = {}
     for index, s in enumerate(trace.manifest.sequences):
-        ids = (*s.prompt_ids, *s.fed_ids[:-1])
-        groups.setdefault((len(ids), len(s.fed_ids)), {}).setdefault(ids, []).append(index)
-    for (_, last), texts in groups.items():
-        rows = prefill_rows(range(len(texts)), list(texts), 0, left=True)
-        with plain_arithmetic(device), Selections(tip=tip):
-            stepper = Stepper(model, device, kv_cache, last=last)
+        owners.setdefault(((*s.prompt_ids, *s.fed_ids[:-1]), len(s.fed_ids)), []).append(index)
+    # An MoE's experts may have a capacity, which depends on the size of the pass.
+    pads = not (mixes_rows or is_moe(model) or depends_on_pass_length(model))
+    for texts in _passes(owners, pads):
+        rows = prefill_rows(range(len(texts)), [ids for ids, _ in texts], 0, left=False)
+        skipped = min(len(ids) - last for ids, last in texts)
+        with plain_arithmetic(device), Selections(tip=tip) if tip else nullcontext():
+            stepper = Stepper(model, device, kv_cache, last=rows.shape[1] - skipped)
             logits = stepper(Step(0, 0, {"decoder": rows})).float().cpu()
-        for own, indices in zip(logits, texts.values()):
-            yield from ((index, own) for index in indices)
+        for own, (ids, last) in zip(logits, texts):
+            end = len(ids) - skipped
+            yield from ((index, own[end - last : end]) for index in owners[ids, last])
 
 
 def _rms(gaps: torch.Tensor) -> torch.Tensor:
@@ -137,8 +159,8 @@ class _Judge:
             raise ArithmeticError("the checkpoint in float32 gives inf or NaN")
 
     def run(self, lazy: LazyModel, kv_cache: KvCache | None = None, tip: float = 0.0) -> _Run:
-        parts = {}
-        for index, logits in logits_of(lazy.model, lazy.device, self.trace, kv_cache, tip):
+        parts, mixes = {}, bool(lazy.mixes_rows)
+        for index, logits in logits_of(lazy.model, lazy.device, self.trace, kv_cache, tip, mixes):
             chosen, best = torch.tensor(self.sequences[index].fed_ids)[:, None], logits.amax(-1)
             parts[index] = (
                 logits.gather(1, self.ids[index]),

@@ -13,6 +13,7 @@ import torch
 from workbench.base.errors import UsageError, one_line
 from workbench.checkpoint.skeleton import quiet_transformers
 from workbench.config.images import image_parts, is_image, pixels, with_images_as
+from workbench.config.prompts import Prompt
 
 ALONE = {"batching": "each prompt with an image runs alone"}  # an override
 
@@ -61,7 +62,7 @@ def of(prompt: object) -> list[Any]:
     return [pixels(part) for part in image_parts(prompt)]
 
 
-def as_template_takes(prompt: Any) -> list[dict[str, Any]]:
+def as_template_takes(prompt: Prompt) -> list[dict[str, Any]]:
     """With a bare placeholder for each image, and all text as parts."""
 
     def parts(content: Any) -> Any:
@@ -88,7 +89,7 @@ class Template:
         return _render(chat, self._processor)
 
 
-def is_dropped(prompt: Any, processor: Any) -> bool:
+def is_dropped(prompt: Prompt, processor: Any) -> bool:
     """Whether the chat renders the same without one of its images."""
     chat = as_template_takes(prompt)
     whole = _render(chat, processor)
@@ -102,30 +103,30 @@ def is_dropped(prompt: Any, processor: Any) -> bool:
     return False
 
 
-def _text(prompt: Any, processor: Any) -> tuple[str, dict[str, bool]]:
+def _text(prompt: Prompt, processor: Any) -> tuple[str, dict[str, bool]]:
     """And the tokenizer's options: as in transformers, a template's own BOS is not doubled."""
     text, start = _render(as_template_takes(prompt), processor), processor.tokenizer.bos_token
     return text, {"add_special_tokens": False} if start and text.startswith(start) else {}
 
 
-def unexpanded_ids(prompt: Any, processor: Any) -> list[int]:
+def unexpanded_ids(prompt: Prompt, processor: Any) -> list[int]:
     """The chat template's ids, with one placeholder for each image."""
     text, options = _text(prompt, processor)
     return list(processor.tokenizer(text, **options)["input_ids"])
 
 
-def _processed(prompt: Any, processor: Any) -> Mapping[str, Any]:
+def _processed(prompt: Prompt, processor: Any) -> Mapping[str, Any]:
     text, options = _text(prompt, processor)
     with quiet_transformers():
         return processor(text=text, images=[of(prompt)], return_tensors="pt", **options)
 
 
-def expanded_ids(prompt: Any, processor: Any) -> list[int]:
+def expanded_ids(prompt: Prompt, processor: Any) -> list[int]:
     """As the model takes them, with a token for each of an image's features."""
     return list(_processed(prompt, processor)["input_ids"][0].tolist())
 
 
-def inputs(prompt: Any, processor: Any) -> dict[str, torch.Tensor]:
+def inputs(prompt: Prompt, processor: Any) -> dict[str, torch.Tensor]:
     """What the model takes beside the ids and their mask, by keyword; nothing without an image."""
     made = _processed(prompt, processor) if has(prompt) else {}
     wanted = {k: v for k, v in made.items() if k not in ("input_ids", "attention_mask")}

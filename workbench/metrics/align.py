@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -124,7 +123,12 @@ class Alignment:
         return numbers[order], torch.empty(0, 0) if rows is None else rows[torch.from_numpy(order)]
 
     def _gather(
-        self, trace: Trace, records: Sequence[Record], start: int, stop: int, reduce: Any
+        self,
+        trace: Trace,
+        records: Sequence[Record],
+        start: int,
+        stop: int,
+        reduce: Callable[[torch.Tensor], torch.Tensor] | None,
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         found, parts = [], []
         for record in records:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from dataclasses import replace
 
 from workbench.base.errors import one_line, root_cause
 from workbench.trace.schema import Outcome
@@ -16,4 +17,5 @@ def from_exception(
     if cause is not error:
         message += f" (raised as {one_line(error, 200)})"
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return Outcome("failed", "runtime" if loaded else "load", message, text, module, step)
+    where = Outcome("failed", "runtime" if loaded else "load", message, text, module, step)
+    return replace(where, exception=type(cause).__name__)

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from workbench.base.heap import HeapTrimmer
 from workbench.checkpoint.outputs import output_of
@@ -72,7 +73,7 @@ class Recorder:
         self._encoder = model.get_encoder() if seq2seq else None  # type: ignore[operator]
         self._beside = set() if seq2seq else beside_the_text(model)
         self._image_slots: list[str] = []
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
         self._stack: list[_Call] = []
         self._calls: Counter[str] = Counter()
         self._stored: dict[int, _Seen] = {}
@@ -80,7 +81,7 @@ class Recorder:
         self._run = 0
         self._trim = HeapTrimmer()
         self.on_block: Callable[[int], None] | None = None  # told each layer that a prefill ends
-        self._tape: Tape | None = None
+        self._tape: Tape[_Hook] | None = None
         self._usual: tuple[object, list[Plan | None]] = (None, [])  # a step's marks, and its plans
         # An encoder's rows outlive their step, and a filter would have most copies thrown away.
         self.may_tape = not (seq2seq or self._sink.is_selective)
@@ -119,7 +120,9 @@ class Recorder:
         self._stack.clear()
         self._tape = Tape() if self.may_tape and self._sink.decoding else None
 
-    def _enter(self, hook: _Hook, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(
+        self, hook: _Hook, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         tape = self._tape
         if tape is None or kwargs or len(args) != 1 or not tape.add_one(hook, args[0]):
             self._take(hook, argument_tensors(args, kwargs))

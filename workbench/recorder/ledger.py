@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
-from workbench.recorder.tokenizers import decode, with_pieces
+from workbench.recorder.tokenizers import Tokenizer, decode, with_pieces
 from workbench.trace.schema import Phase, Rows, Sequence
 
 _Cell = tuple[int, int, int, bool, Phase]  # prompt, position, token, padding, phase
@@ -108,7 +107,7 @@ class Ledger:
             if not padding:
                 prompt.best[max(position + 1 - _given(prompt), 0) :] = [token]
 
-    def sequences(self, tokenizer: object) -> list[Sequence]:
+    def sequences(self, tokenizer: Tokenizer | None) -> list[Sequence]:
         return [_sequence(prompt, tokenizer) for prompt in self.prompts]
 
 
@@ -121,7 +120,7 @@ def _given(prompt: _Prompt) -> int:
     return prompt.prefilled if prompt.source is None else 1
 
 
-def _sequence(prompt: _Prompt, tokenizer: Any) -> Sequence:
+def _sequence(prompt: _Prompt, tokenizer: Tokenizer | None) -> Sequence:
     ids = prompt.tokens[: prompt.prefilled] if prompt.source is None else prompt.source
     # The last token of a continuation is never fed, so the model's own choice stands for it.
     fed = [*prompt.tokens[_given(prompt) :], *(prompt.best[-1:] or [0])]

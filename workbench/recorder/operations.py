@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils.hooks import RemovableHandle
 
 from workbench.base.text import dtype_name
 from workbench.recorder.modules import hookable
@@ -63,7 +64,7 @@ class OperationWatcher(TorchDispatchMode):
         self.paused = False
         self._model, self._names = model, set(names)
         self._stack: list[str] = []
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
 
     def __enter__(self) -> OperationWatcher:
         for name, module in hookable(self._model).items():

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +19,7 @@ from workbench.recorder.facts import effective_settings, model_facts, process_gr
 from workbench.recorder.failure import from_exception
 from workbench.recorder.modules import describe
 from workbench.recorder.tap import Head, Tap
+from workbench.recorder.tokenizers import Tokenizer
 from workbench.trace.archive import seal
 from workbench.trace.schema import Detail, Outcome
 from workbench.trace.spool import Spool
@@ -31,7 +31,7 @@ def record(
     out: PathLike = "trace.zip",
     *,
     name: PathLike | None = None,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     head: Head | None = None,
 ) -> Iterator[Path]:
     """Record each call of `model` inside the block. The trace is written even if that raises.
@@ -82,7 +82,7 @@ def _gaps(tap: Tap) -> list[str]:
     return gaps
 
 
-def _summary(model: nn.Module, tap: Tap, tokenizer: object) -> dict[str, Any]:
+def _summary(model: nn.Module, tap: Tap, tokenizer: Tokenizer | None) -> dict[str, object]:
     modules, sequences = describe(tap.root), tap.calls.ledger.sequences(tokenizer)
     effective = effective_settings(model, modules)
     return {

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Optional, Union
+from typing import Literal, Optional, Union
 
 import torch
 
@@ -14,7 +14,7 @@ from workbench.base.errors import UsageError, suggest
 from workbench.base.text import dtype_name
 from workbench.config.selection import Filters, Selection
 from workbench.recorder.stacks import Copy, Kept, Stack, copy_of
-from workbench.recorder.tape import Tape
+from workbench.recorder.tape import Hook, Tape
 from workbench.trace.chunks import checksum, on_host
 from workbench.trace.fingerprint import PROJECTIONS, TOP_LOGITS, fingerprint, top_logits
 from workbench.trace.rows import row_blocks, token_rows
@@ -177,7 +177,7 @@ class Sink:
             return self._keep_large(tensor, earlier if type(earlier) is _Large else None, plan)
         return self._keep_copy(copy_of(tensor), earlier, plan.stack, plan)
 
-    def keep_tape(self, tape: Tape, plans: list[Plan | None]) -> None:
+    def keep_tape(self, tape: Tape[Hook], plans: list[Plan | None]) -> None:
         """Record a step that went like the one which these plans were made for."""
         kept: list[Earlier | None] = []
         for plan, copy, last in zip(plans, tape.copies, tape.earlier):
@@ -219,7 +219,7 @@ class Sink:
             if len(axes) == 1:
                 axes, shard = (0, 1), shard and dataclasses.replace(shard, axis=shard.axis + 1)
         dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
-        where: Any = (stream, axes, shard, self.spool.rank, 0, window)
+        where = (stream, axes, shard, self.spool.rank, 0, window)
         record = Record(module, call, io, slot, 0, 0, parent, dtype, shape, 0, (), *where)
         reduced = self._level == "fingerprint" and tensor.is_floating_point()
         size, top, stack = tensor.numel() * tensor.element_size(), None, None

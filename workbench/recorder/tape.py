@@ -8,7 +8,7 @@ before it, and then the same description holds.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -18,18 +18,19 @@ from workbench.trace.schema import PRIMARY
 
 _MOST_BYTES = 2**27  # of copies; the originals are held too
 _MARKS = 4  # for each tensor
+Hook = TypeVar("Hook")
 
 
-class Tape:
+class Tape(Generic[Hook]):
     def __init__(self) -> None:
-        self.hooks: list[object] = []  # each as it fired, and then how many tensors it had
+        self.hooks: list[tuple[Hook, int]] = []  # each as it fired, with how many tensors it had
         self.marks: list[Any] = []  # each tensor's slot, shape and dtype, and where it was last
         self.copies: list[Copy] = []
         self._originals: list[torch.Tensor] = []  # so that no id is used twice
         self._last: dict[int, int] = {}
         self._room = _MOST_BYTES
 
-    def add_one(self, hook: object, tensor: object) -> bool:
+    def add_one(self, hook: Hook, tensor: object) -> bool:
         """The short way for most hooks, which see one small tensor. False for anything else."""
         if type(tensor) is not torch.Tensor or not 0 < (size := tensor.nbytes) < self._room:
             return False
@@ -38,10 +39,10 @@ class Tape:
         self._last[id(tensor)] = len(self.copies)
         self.copies.append(copy_of(tensor))
         self._originals.append(tensor)
-        self.hooks += (hook, 1)
+        self.hooks.append((hook, 1))
         return True
 
-    def add(self, hook: object, tensors: list[tuple[str, torch.Tensor]]) -> bool:
+    def add(self, hook: Hook, tensors: list[tuple[str, torch.Tensor]]) -> bool:
         """False if there is no room for these tensors, or they are not plain ones."""
         wanted = [pair for pair in tensors if is_activation(*pair)]
         size = sum([t.nbytes if type(t) is torch.Tensor else self._room for _, t in wanted])
@@ -50,8 +51,8 @@ class Tape:
         for slot, tensor in wanted:
             self.add_one(hook, tensor)
             self.marks[-_MARKS] = slot
-            del self.hooks[-2:]
-        self.hooks += (hook, len(wanted))
+            self.hooks.pop()
+        self.hooks.append((hook, len(wanted)))
         return True
 
     @property
@@ -67,10 +68,9 @@ class Tape:
             return values
         return torch.empty_like(original).copy_(values)
 
-    def events(self) -> Iterator[tuple[Any, list[tuple[str, torch.Tensor, torch.Tensor]]]]:
+    def events(self) -> Iterator[tuple[Hook, list[tuple[str, torch.Tensor, torch.Tensor]]]]:
         """Each hook with its tensors: the slot, the original, and its values at the time."""
         start = 0
-        counts: Any = self.hooks[1::2]
-        for hook, count in zip(self.hooks[::2], counts):
+        for hook, count in self.hooks:
             own = range(start, start := start + count)
             yield hook, [(self.marks[n * _MARKS], self._originals[n], self.values(n)) for n in own]

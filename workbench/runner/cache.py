@@ -341,7 +341,7 @@ def _own_source() -> str:
     return digest.hexdigest()
 
 
-def _hardware() -> list[Any]:
+def _hardware() -> list[object]:
     driver = Path("/proc/driver/nvidia/version")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     facts = describe_environment(gpus=False)

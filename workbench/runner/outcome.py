@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import re
 import signal
+from typing import Literal
 
 from workbench.base.errors import UsageError
 from workbench.engines.task import Engine, EngineError, Progress, Task
@@ -39,12 +40,13 @@ def attempt(engine: Engine, task: Task, spool: Spool, progress: Progress) -> Out
 
 def from_exit(code: int, loaded: bool, log: str) -> Outcome:
     """For a worker that ended without a word."""
+    name = {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
     if code == -signal.SIGKILL:
         message = "The worker was killed (SIGKILL), most often for running out of memory"
     elif code < 0:
-        name = {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
         message = f"The worker crashed with {name} ({signal.strsignal(-code)})"
     else:
-        errors = _LAST_ERROR.findall(log[-_LOG_TAIL:])
-        message = f"The worker exited with status {code}" + (f": {errors[-1]}" if errors else "")
-    return Outcome("failed", "runtime" if loaded else "load", message, log[-_LOG_TAIL:] or None)
+        errors, name = _LAST_ERROR.findall(log[-_LOG_TAIL:]), f"status {code}"
+        message = f"The worker exited with {name}" + (f": {errors[-1]}" if errors else "")
+    stage: Literal["runtime", "load"] = "runtime" if loaded else "load"
+    return Outcome("failed", stage, message, log[-_LOG_TAIL:] or None, exception=name)

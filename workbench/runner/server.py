@@ -23,26 +23,36 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from workbench.base.files import stamp
+from workbench.base.heap import young_collections_only
 from workbench.runner import worker
 
 _IMPORTS = (
     "torch",
     "workbench.engines.transformers.engine",
+    "workbench.engines.registry",
     "workbench.runner.outcome",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.modeling_layers",
     "transformers.modeling_utils",
     "transformers.masking_utils",
+    "transformers.generation.utils",
 )
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # else asking for a GPU starts the driver
 _NOT_INITIALIZED = 3  # CUDA's error code
 _RELEASE_THREADS = 2  # omp_pause_hard
 
 
+class Request(TypedDict):
+    changes: dict[str, str | None]  # of variables; None removes one
+    cwd: str
+    events: str  # the file that the worker appends to
+
+
+@young_collections_only()
 def _import_all() -> None:
     asked = os.environ.get(_ASK_NVML)
     os.environ[_ASK_NVML] = "1"
@@ -86,7 +96,7 @@ def _stamps(sources: Iterable[str]) -> dict[str, tuple[int, ...]]:
     return {source: stamp(source) if os.path.isfile(source) else () for source in sources}
 
 
-def _work(request: dict[str, Any], given: int, log: int) -> None:
+def _work(server: _Server, request: Request, given: int, log: int) -> None:
     """Become what a new process would be."""
     for source, target in ((given, 0), (log, 1), (log, 2)):
         os.dup2(source, target)
@@ -100,7 +110,7 @@ def _work(request: dict[str, Any], given: int, log: int) -> None:
     with suppress(KeyError, AttributeError):  # else both sides would draw the same missing weights
         sys.modules["torch"].default_generator.seed()
         sys.modules["numpy.random"].seed()
-    worker.main(Path(request["events"]), _fetched_file())
+    worker.main(Path(request["events"]), server.note_tokenizer)
 
 
 def _fetched_file() -> Path:
@@ -126,16 +136,16 @@ class _Server:
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
 
-    def serve(self) -> tuple[dict[str, Any], int, int] | None:
+    def serve(self) -> tuple[Request, int, int] | None:
         """Returns in each worker, with what it needs, and in the server when that is done."""
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake)
-        listening: list[Any] = [self._channel]
+        listening: list[int] = [self._channel.fileno()]
         while listening or self._replies:
             if self._woken in select.select([self._woken, *listening], [], [])[0]:
                 os.read(self._woken, 1024)
                 self._report_exits()
-                if listening and not self._replies:
+                if listening:
                     self._prepare()
                 continue
             descriptors = socket.recv_fds(self._channel, 1, 4)[1]
@@ -151,6 +161,12 @@ class _Server:
             os.close(given)
             os.close(log)
         return None
+
+    def note_tokenizer(self, folder: str) -> None:
+        """Called in a worker. The server then loads it for the next, while this one runs."""
+        with suppress(OSError):
+            _fetched_file().write_text(folder, encoding="utf-8")
+            os.write(self._wake, b"\n")
 
     def _prepare(self) -> None:
         _load_latest_tokenizer()
@@ -175,7 +191,7 @@ class _Server:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._channel.close()
-        for descriptor in (reply, self._woken, self._wake, *self._replies.values()):
+        for descriptor in (reply, *self._replies.values()):
             os.close(descriptor)
 
     def _report_exits(self) -> None:
@@ -218,8 +234,9 @@ def main() -> None:
     watcher.join()
     os.close(done)
     os.close(wake)
-    job = _Server(channel).serve()
+    server = _Server(channel)
+    job = server.serve()
     if job is None:
         leave()
     else:
-        _work(*job)
+        _work(server, *job)

@@ -132,9 +132,9 @@ def new_server(environment: Environment) -> Server:
         return server
 
 
-def warm_up() -> None:
+def warm_up(*own: Variables) -> None:
     """Start on the imports of this interpreter's workers, ahead of the first run."""
-    environment = worker_environment(sys.executable)
+    environment = worker_environment(sys.executable, *own)
     if warm_server(environment) is None:
         new_server(environment)
 

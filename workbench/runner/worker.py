@@ -12,7 +12,7 @@ import os
 import queue
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,8 @@ def _listen(descriptor: int, requests: queue.Queue[dict[str, Any]]) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(event_file: Path, fetched_file: Path) -> None:
+def main(event_file: Path, on_tokenizer: Callable[[str], None]) -> None:
+    """`on_tokenizer` is told the folder of the tokenizer that was loaded, if there is one."""
     faulthandler.enable()
     requests: queue.Queue[dict[str, Any]] = queue.Queue()
     # Keep the pipe to ourselves: a library that prompts must not swallow a task.
@@ -33,7 +34,7 @@ def main(event_file: Path, fetched_file: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     events = event_file.open("a", buffering=1, encoding="utf-8")
 
-    def tell(**event: Any) -> None:
+    def tell(**event: object) -> None:
         events.write(json.dumps(event) + "\n")
 
     # Imported late: the server imports this file before it watches for its parent's death.
@@ -59,8 +60,7 @@ def main(event_file: Path, fetched_file: Path) -> None:
             name, folder = request["checkpoint"]
             config, checkpoint = Config(**request["config"]), Checkpoint(name, Path(folder))
             engine = engine or create_engine(config, checkpoint, request["tokenizer"])
-            with suppress(OSError):
-                fetched_file.write_text("".join(FETCHED[-1:]), encoding="utf-8")
+            on_tokenizer("".join(FETCHED[-1:]))
             spool = Spool(Path(request["folder"]), request["rank"])
             outcome = attempt(engine, Task(**request["task"]), spool, lambda *p: tell(progress=p))
         except UsageError as error:

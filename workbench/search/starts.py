@@ -7,6 +7,7 @@ later is recorded then.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import combinations
@@ -16,11 +17,10 @@ from workbench.config.settings import Config
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
-from workbench.runner.session import Session
 from workbench.runner.sides import Side
 from workbench.search.changes import allowed_conditions, hookable
+from workbench.search.engine_runs import Ahead, EngineRuns
 from workbench.trace.reader import Trace
-from workbench.trace.schema import LOGPROBS
 from workbench.verdict.trigger import failing_sets
 
 Judge = Callable[[Side, Trace], Investigation]  # an audit
@@ -88,8 +88,8 @@ class Run:
         """Two crashes are alike if they raise one type of exception at one stage. So a start that
         runs out of memory, once a setting is gone, is not taken for the fault that is sought.
         """
-        ours, theirs = (str(run.case.seen.b.manifest.outcome.error) for run in (self, other))
-        return self.fault is other.fault and ours.partition(":")[0] == theirs.partition(":")[0]
+        ours, theirs = (run.case.seen.b.manifest.outcome.exception for run in (self, other))
+        return self.fault is other.fault and ours == theirs
 
 
 def _serves(side: Side) -> bool:
@@ -101,7 +101,10 @@ def _met(trace: Trace) -> Conditions:
 
 
 class Starts:
-    def __init__(self, side: Side, task: Task, judge: Judge, budget: int | None) -> None:
+    def __init__(
+        self, side: Side, task: Task, judge: Judge, budget: int | None, ahead: Ahead
+    ) -> None:
+        self._ahead = ahead
         self._side, self._task, self._judge, self._budget = side, task, judge, budget
         self.runs: dict[Config, Run] = {}
         # No later start is put under a condition that the user's own command does not meet.
@@ -138,16 +141,17 @@ class Starts:
         run = Run(replace(self._side, config=config))
         wanted = self.conditions if conditions is None else conditions
         conditions = tuple(name for name in allowed_conditions(config) if name in wanted)
-        with run.side.session(f"Start {len(self.runs) + 1}") as session:
+        title = f"Start {len(self.runs) + 1}"
+        with closing(EngineRuns(run.side, title, self._task, self._ahead)) as engine:
             if logprobs:
-                self._probe(run, session, conditions)
+                self._probe(run, engine, conditions)
                 self.runs[config] = run  # Ctrl-C during the capture keeps this much
                 if run.case.seen.b.failed or hookable(config) != config:
                     return run
             if logprobs and (run.fault or not audit):
-                run.capture = self._record(session, run.conditions if run.fault else conditions)
+                run.capture = engine.capture(run.conditions if run.fault else conditions)
             else:
-                self._audit(run, session, conditions)
+                self._audit(run, engine, conditions)
         return self.runs.setdefault(config, run)
 
     def _judged(self, side: Side, trace: Trace) -> Investigation:
@@ -155,17 +159,21 @@ class Starts:
         self.tested |= {*case.evidence.tested.conditions}
         return case
 
-    def _record(self, session: Session, conditions: Conditions) -> Trace:
-        return session.run(replace(self._task, conditions=[list(conditions)]))
-
-    def _probe(self, run: Run, session: Session, conditions: Conditions) -> None:
+    def _probe(self, run: Run, engine: EngineRuns, conditions: Conditions) -> None:
         """Each prompt alone twice, under each condition, and under all. If only a condition makes
         it wrong, under the other sets too, since more than one may do.
         """
+        every = list(subsets(conditions))
+        usual = [some for some in every if len(some) < 2 or some == conditions]
+        captures = every if hookable(run.side.config) == run.side.config else []
+        if self._ahead and engine.can_end(captures):
+            usual = every
 
         def served(sets: Sequence[Conditions]) -> Investigation:
-            task = replace(self._task, level=LOGPROBS, conditions=[*map(list, sets)])
-            return self._judged(run.side, session.run(task))
+            trace = engine.logprobs(sets)
+            if {*sets} == {*every} and not trace.failed:
+                engine.end_if_it_can(captures)
+            return self._judged(run.side, trace)
 
         def failing(case: Investigation) -> tuple[Conditions, ...]:
             if case.seen.b.failed:
@@ -173,8 +181,6 @@ class Starts:
             scored = case.evidence.scored.get("b")
             return (failing_sets(scored.outcomes if scored else {}) or ((),)) * bool(fault_of(case))
 
-        every = list(subsets(conditions))
-        usual = [some for some in every if len(some) < 2 or some == conditions]
         run.logprobs = served([(), *usual])
         run.sets = failing(run.logprobs)
         if run.fault is Fault.WRONG and () not in run.sets and usual != every:
@@ -182,17 +188,18 @@ class Starts:
             if fault_of(fuller):
                 run.logprobs, run.sets = fuller, failing(fuller)
 
-    def _audit(self, run: Run, session: Session, conditions: Conditions) -> None:
+    def _audit(self, run: Run, engine: EngineRuns, conditions: Conditions) -> None:
         """Under all conditions at once. If that is wrong, find each smallest set that is."""
-        run.capture = self._record(session, conditions)
+        run.capture = engine.capture(conditions)
+        met = _met(run.capture)
+        engine.end_if_it_can([] if run.capture.failed else [s for s in subsets(met) if s != met])
         run.audit = self._judged(run.side, run.capture)
         if fault_of(run.audit) is not Fault.WRONG:
             return
-        met = _met(run.capture)
         wrong: dict[Conditions, Investigation] = {}
         for some in subsets(met):
             if not any({*known} <= {*some} for known in wrong):
                 is_all = some == met
-                case = run.audit if is_all else self._judged(run.side, self._record(session, some))
+                case = run.audit if is_all else self._judged(run.side, engine.capture(some))
                 wrong |= {some: case} if fault_of(case) is Fault.WRONG else {}
         run.sets, run.audit = tuple(wrong), next(iter(wrong.values()))

@@ -21,6 +21,7 @@ from workbench.explain.investigation import Investigation
 from workbench.runner.progress import say
 from workbench.runner.sides import Side
 from workbench.search.changes import bare_name, hookable, removable
+from workbench.search.engine_runs import Ahead
 from workbench.search.reduction import Cause, Reduction, most_starts
 from workbench.search.starts import Fault, Judge, OutOfStartsError, Run, Starts, fault_of
 from workbench.verdict.evidence import Evidence
@@ -66,9 +67,11 @@ class _Stop(Enum):
 
 
 class Search:
-    def __init__(self, side: Side, task: Task, judge: Judge, budget: int | None) -> None:
+    def __init__(
+        self, side: Side, task: Task, judge: Judge, budget: int | None, ahead: Ahead = Ahead.NOTHING
+    ) -> None:
         self._config, self._budget = side.config, budget
-        self._starts = Starts(side, task, judge, budget)
+        self._starts = Starts(side, task, judge, budget, ahead)
         self._reduction: Reduction | None = None
         self._stop: _Stop | None = None
 

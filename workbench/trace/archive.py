@@ -15,7 +15,7 @@ from workbench.base.heap import young_collections_only
 from workbench.base.privacy import Scrubber
 from workbench.base.text import strict_json
 from workbench.trace.schema import FORMAT, MANIFEST, VERSION, Outcome
-from workbench.trace.writer import CHUNKS, JOURNAL
+from workbench.trace.writer import CHUNKS, JOURNAL, table_encoder
 
 _SCRUBBED = ("model", "requested", "effective", "environment", "outcome", "labels", "operations")
 
@@ -63,8 +63,8 @@ def seal(
     for name in _SCRUBBED:
         if name in manifest:
             manifest[name] = scrubber.data(strict_json(manifest[name]))
-    manifest["tables"] = tables
-    text = json.dumps(manifest, allow_nan=False, separators=(",", ":"))
+    fields = json.dumps(manifest, allow_nan=False, separators=(",", ":")).encode()
+    text = b'%s,"tables":%s}' % (fields.removesuffix(b"}"), table_encoder()(tables))
     if closed and ranks == 1:  # the spool is the trace already, but for its manifest
         with reporting_full_disk(out), zipfile.ZipFile(folder / "rank0" / CHUNKS, "a") as archive:
             archive.writestr(MANIFEST, text, zipfile.ZIP_DEFLATED, 1)

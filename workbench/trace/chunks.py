@@ -33,7 +33,7 @@ _RESERVED_AHEAD = 2**26  # bytes
 
 
 @cache
-def fastest_crc32() -> Callable[[Any, int], int]:
+def fastest_crc32() -> Callable[[bytes | memoryview, int], int]:
     """zlib-ng's is four times as fast. An engine's environment may not have it."""
     try:
         return importlib.import_module("zlib_ng.zlib_ng").crc32
@@ -86,7 +86,7 @@ class ChunkFile:
         header += b" " * (-(HEADER_LENGTH.size + len(header)) % _ALIGNMENT)
         return self._add_member(name, [HEADER_LENGTH.pack(len(header)) + header, *parts])
 
-    def _add_member(self, name: str, parts: list[Any]) -> tuple[int, int]:
+    def _add_member(self, name: str, parts: list[bytes | memoryview]) -> tuple[int, int]:
         member, crc32 = zipfile.ZipInfo(name), fastest_crc32()
         member.external_attr = 0o600 << 16
         member.header_offset, member.CRC = self._archive.start_dir, 0

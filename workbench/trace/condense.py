@@ -10,7 +10,6 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -58,19 +57,19 @@ def condense(trace: Trace, folder: Path, out: PathLike) -> None:
         stored: dict[object, Stored] = {}
         templates: dict[Record, int] = {}
 
-        packs: dict[tuple[object, ...], dict[Stored, torch.Tensor]] = {}
+        packs: dict[tuple[int, object], dict[Stored, torch.Tensor]] = {}
 
         def store(record: Record, values: torch.Tensor) -> Stored:
             """Small tensors are packed, as the recorder does it."""
             if values.nbytes >= DIRECT_BYTES:
                 return spools[record.rank].store(values)
-            like = (record.rank, record.run, record.step, record.form, values.shape, values.dtype)
+            like = (record.rank, (record.run, record.step, record.form, values.shape, values.dtype))
             packs.setdefault(like, {})[handle := Stored()] = values
             if (len(packs[like]) + 1) * values.nbytes > CHUNK_BYTES:
                 write_pack(like)
             return handle
 
-        def write_pack(like: Any) -> None:
+        def write_pack(like: tuple[int, object]) -> None:
             pack = packs.pop(like)
             spools[like[0]].store_stack(torch.stack(list(pack.values())), list(pack), (), None)
 

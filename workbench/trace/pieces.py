@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import BinaryIO
 
 import msgspec
 import torch
@@ -52,7 +52,7 @@ class _Chunk:
 class PieceReader:
     """Not safe across threads. A chunk's checksum is tested the first time that it is read."""
 
-    def __init__(self, file: object, archive: zipfile.ZipFile, verify: bool) -> None:
+    def __init__(self, file: BinaryIO, archive: zipfile.ZipFile, verify: bool) -> None:
         self._file, self._archive, self._verify = file, archive, verify
         self._chunks: dict[str, _Chunk] = {}
         self._found: dict[Place, tuple[_Chunk, int]] = {}
@@ -110,7 +110,7 @@ class PieceReader:
         return _Chunk(fill, place, entries, start, member.file_size - start)
 
 
-def _start_of(file: object, member: zipfile.ZipInfo) -> int:
+def _start_of(file: BinaryIO, member: zipfile.ZipInfo) -> int:
     header = _take(partial(_from_file, file, member.header_offset), 0, _LOCAL_HEADER.size)
     signature, *lengths = _LOCAL_HEADER.unpack(header)
     if signature != b"PK\x03\x04":
@@ -127,7 +127,7 @@ def _checksum(fill: Fill, size: int) -> int:
     return crc
 
 
-def _mapped(file: Any, offset: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+def _mapped(file: BinaryIO, offset: int, size: int, dtype: torch.dtype) -> torch.Tensor:
     """Writing to it changes no file and no other tensor. The map ends with the tensor."""
     lead = offset % mmap.ALLOCATIONGRANULARITY
     pages = mmap.mmap(file.fileno(), lead + size, offset=offset - lead, access=mmap.ACCESS_COPY)
@@ -140,7 +140,7 @@ def _take(fill: Fill, offset: int, size: int) -> bytearray:
     return data
 
 
-def _from_file(file: Any, start: int, offset: int, out: bytearray | memoryview) -> None:
+def _from_file(file: BinaryIO, start: int, offset: int, out: bytearray | memoryview) -> None:
     if os.preadv(file.fileno(), [out], start + offset) != len(out):
         raise DamagedError("it ends early")
 

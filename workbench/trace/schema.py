@@ -299,6 +299,7 @@ class Outcome:
     module: str | None = None
     step: int | None = None
     rank: int | None = None
+    exception: str | None = None  # the name of its type, or how the process ended
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -105,7 +104,7 @@ class Spool:
     def begin(self, step: Step) -> None:
         self._submit(partial(self._writer.line, {"step": step}))
 
-    def note(self, **fields: Any) -> None:
+    def note(self, **fields: object) -> None:
         """Set manifest fields. On disk when this returns."""
         self._submit(partial(self._writer.line, fields))
         self.wait()

@@ -6,11 +6,12 @@ whatever it lists can be recovered even if the zip file was never closed.
 
 from __future__ import annotations
 
+import importlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -45,22 +46,37 @@ class Parcel:
 Entry = tuple[int, int, int, int, Stored]  # a record's template, step, run, order and data
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object) -> object:
     return vars(value) if hasattr(value, "__dataclass_fields__") else str(value)
+
+
+def _encode(value: object) -> bytes:
+    return json.dumps(value, default=_plain, separators=(",", ":")).encode()
+
+
+@cache
+def table_encoder() -> Callable[[object], bytes]:
+    """msgspec writes a table's integers ten times as fast, but an engine's environment may not
+    have it. It is only for tables, which hold no floats: it would write inf and NaN as null.
+    """
+    try:
+        return importlib.import_module("msgspec.json").Encoder(enc_hook=_plain).encode
+    except ImportError:
+        return _encode
 
 
 class Writer:
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder / f"rank{rank}", rank
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._journal = (self._folder / JOURNAL).open("a", encoding="utf-8")
+        self._journal = (self._folder / JOURNAL).open("ab")
         self._file: ChunkFile | None = None
         self._keys = self._chunks = 0
         # Written, and not yet in the journal.
         self._places: dict[str, tuple[int, int]] = {}
         self._pieces: list[tuple[int, int, int]] = []
 
-    def chunk(self, parcels: list[Parcel], copied: Sequence[Any] = ()) -> None:
+    def chunk(self, parcels: list[Parcel], copied: Sequence[torch.cuda.Event] = ()) -> None:
         """`copied` are the CUDA events after which the parcels are on the host."""
         for event in copied:
             event.synchronize()
@@ -111,11 +127,12 @@ class Writer:
         template, step, run, order, stored = zip(*entries)
         pieces, self._pieces = self._pieces, []
         table = {"templates": templates, "pieces": pieces, "template": template, "step": step}
-        self.line({"table": {**table, "run": run, "order": order, "data": [s.key for s in stored]}})
+        table |= {"run": run, "order": order, "data": [s.key for s in stored]}
+        self.line({"table": table}, table_encoder())
 
-    def line(self, entry: dict[str, Any]) -> None:
+    def line(self, entry: dict[str, object], encode: Callable[[object], bytes] = _encode) -> None:
         places, self._places = self._places, {}
-        self._journal.write(json.dumps({**entry, "chunks": places}, default=_plain) + "\n")
+        self._journal.write(encode({**entry, "chunks": places}) + b"\n")
         self._journal.flush()
 
     def finish(self) -> None:

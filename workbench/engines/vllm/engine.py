@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 from workbench.base.errors import UsageError
+from workbench.base.heap import young_collections_only
 from workbench.base.text import listing
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import Checkpoint
@@ -124,7 +125,8 @@ class VllmEngine:
             )
         try:
             run = self._probe if task.level == LOGPROBS else self._capture
-            run(task, spool, progress, sequences, labels)
+            with young_collections_only():
+                run(task, spool, progress, sequences, labels)
         except UsageError:
             raise
         except Exception as error:
@@ -222,12 +224,12 @@ class VllmEngine:
         )
         return with_pieces(sequence, self._tokenizer)
 
-    def _detail(self, task: Task, sequences: list[Sequence], **fields: Any) -> Detail:
+    def _detail(self, task: Task, sequences: list[Sequence]) -> Detail:
         met = {name for sequence in sequences for name in sequence.conditions}
         drafts = self._launch.call("drafts")[0]
         run = unapplied.describe_run(self._launch.llm, met, drafts, self._checkpoint.folder)
         idle = unapplied.find(self.config, run)
-        return dataclasses.replace(task.detail(), unapplied=idle, **fields)
+        return dataclasses.replace(task.detail(), unapplied=idle)
 
     def _probe(
         self, task: Task, spool: Spool, progress: Progress, asked: list[Sequence], labels: list[str]
@@ -248,7 +250,8 @@ class VllmEngine:
         step = "Run `workbench audit` on this side."
         if overrides := words.capture_overrides(self._launch.arguments()):
             step = f"Hooks need another {listing(overrides)}, under which the fault may not show."
-        spool.note(sequences=sequences, detail=self._detail(task, sequences, next_step=step), **ran)
+        detail = dataclasses.replace(self._detail(task, sequences), next_step=step)
+        spool.note(sequences=sequences, detail=detail, **ran)
         if self._launch.replica == 0:
             vocabulary = self._launch.llm.model_config.get_vocab_size()
             record_logprobs(spool, sequences, best, vocabulary)
@@ -285,7 +288,7 @@ class VllmEngine:
         launch.call("detach")
         spool.note(
             sequences=sequences,
-            detail=self._detail(task, sequences, overrides=changed),
+            detail=dataclasses.replace(self._detail(task, sequences), overrides=changed),
             weights=joined(Piece(**piece) for rank in pieces for piece in rank),
         )
 

@@ -59,8 +59,15 @@ def _loading(error: BaseException) -> tuple[str | None, str]:
     return module, f" while loading {tensor or 'a tensor'} (shape {sizes})" if sizes else ""
 
 
-def save_failure(folder: Path, error: BaseException, rank: int | None, **facts: Any) -> None:
-    outcome = dataclasses.replace(from_exception(error, **facts), rank=rank)
+def save_failure(
+    folder: Path,
+    error: BaseException,
+    rank: int | None,
+    loaded: bool,
+    module: str | None = None,
+    step: int | None = None,
+) -> None:
+    outcome = dataclasses.replace(from_exception(error, loaded, module, step), rank=rank)
     if outcome.stage == "load":
         module, words = _loading(root_cause(error))
         outcome = dataclasses.replace(outcome, module=module, error=f"{outcome.error}{words}")

@@ -47,13 +47,15 @@ class Worker(_Base):  # type: ignore[misc]
             internals.skip_later_layers(self._workbench["layers"])
         super().__init__(vllm_config, *args, **kwargs)
 
-    def _failed(self, error: Exception, **facts: Any) -> None:
+    def _failed(
+        self, error: Exception, loaded: bool, module: str | None = None, step: int | None = None
+    ) -> None:
         size, replica = (
             self.vllm_config.parallel_config.world_size,
             os.environ.get(internals.REPLICA),
         )
         rank = int(replica or 0) * size + self.rank if size > 1 or replica else None
-        save_failure(Path(self._workbench["folder"]), error, rank, **facts)
+        save_failure(Path(self._workbench["folder"]), error, rank, loaded, module, step)
 
     def load_model(self, *args: object, **kwargs: Any) -> Any:
         try:
@@ -70,8 +72,8 @@ class Worker(_Base):  # type: ignore[misc]
                 steps.expect(scheduled)
             return super().execute_model(scheduled, *args, **kwargs)
         except Exception as error:
-            where = {"module": steps.capture.running, "step": steps.step} if steps else {}
-            self._failed(error, loaded=True, **where)
+            module, step = (steps.capture.running, steps.step) if steps else (None, None)
+            self._failed(error, loaded=True, module=module, step=step)
             self._detach()
             raise
         finally:
@@ -148,9 +150,11 @@ class Worker(_Base):  # type: ignore[misc]
         kernels = quantisation.linear_kernels(self.get_model())
         return any(quantisation.belongs_to(kernel, backend) for kernel in kernels)
 
-    def _start(self, requests: list[dict[str, Any]], **options: Any) -> None:
+    def _start(
+        self, requests: list[dict[str, Any]], first_step: int, run: int | None, images: str | None
+    ) -> None:
         assert self._steps is not None
-        self._steps.start([Request(**fields) for fields in requests], **options)
+        self._steps.start([Request(**fields) for fields in requests], first_step, run, images)
 
     def _finish(self) -> dict[str, Any]:
         steps = self._steps

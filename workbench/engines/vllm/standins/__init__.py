@@ -48,9 +48,10 @@ def install() -> None:
     recurrent.install()
 
     # These import vLLM.
-    from workbench.engines.vllm.standins import collectives, experts, kernels, routing
+    from workbench.engines.vllm.standins import collectives, dense, experts, kernels, routing
 
     collectives.install()
+    dense.install()
     experts.install()
     kernels.install()
     routing.install()
