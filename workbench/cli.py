@@ -362,7 +362,8 @@ def _prepare_sides(args: argparse.Namespace) -> None:
             if config.pasted:
                 title = "" if args.run is _triage else f"--{name}\n"
                 print(title + understood(config), file=sys.stderr)
-            if args.run is not _check and config.engine == DEFAULT and not config.python:
+            is_here = config.engine == DEFAULT and not (config.python or config.transformers)
+            if is_here and args.run is not _check:
                 warm_up(config.env)
 
 

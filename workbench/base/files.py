@@ -119,3 +119,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise UsageError(f"{path} is not a JSON object. Download it again.")
     return data
+
+
+def cache_is_off() -> bool:
+    return os.environ.get("WORKBENCH_CACHE", "").lower() == "off"
+
+
+def cache_home() -> Path:
+    """Installed releases are kept here even if the trace cache is off."""
+    chosen = os.environ.get("WORKBENCH_CACHE")
+    if chosen and not cache_is_off():
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numerics-workbench"

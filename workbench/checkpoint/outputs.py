@@ -60,7 +60,9 @@ def named_head(config: Any, root: str | None = None) -> tuple[str, Output] | Non
         stock = getattr(modeling_auto, table).get(config.model_type)
         if name and name in (stock, str(own.get(auto)).rpartition(".")[2]):
             # These are saved with no head of their own, and take it from their embeddings.
-            is_whole = getattr(config, "is_encoder_decoder", False) or "vision_config" in config
+            is_whole = any(
+                getattr(config, n, None) for n in ("is_encoder_decoder", "vision_config")
+            )
             if auto != "AutoModel" or not is_whole:
                 return auto, _of_head(name, config) or "vectors"
     return None

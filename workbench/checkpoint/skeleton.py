@@ -74,10 +74,8 @@ def model_classes(model_type: str) -> tuple[str | None, str | None]:
     """The names of transformers' image-text class for this type, and of its causal LM."""
     from transformers.models.auto import modeling_auto
 
-    return (
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type),
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type),
-    )
+    whole = getattr(modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", {})  # from 4.46
+    return whole.get(model_type), modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
 def auto_class(config: ModelConfig, root: str | None = None) -> Any:
@@ -85,26 +83,21 @@ def auto_class(config: ModelConfig, root: str | None = None) -> Any:
     `root`, the name of the class that a trace was made with, says that it ran as that.
     """
     import transformers
-    from transformers import (
-        AutoModelForCausalLM,
-        AutoModelForImageTextToText,
-        AutoModelForSeq2SeqLM,
-    )
 
     if head := named_head(config, root):
         return getattr(transformers, head[0])
     if _is_remote(type(config)) and "AutoModelForImageTextToText" in getattr(
         config, "auto_map", ()
     ):
-        return AutoModelForImageTextToText
+        return transformers.AutoModelForImageTextToText
     whole, text_only = (
         (None, None) if _is_remote(type(config)) else model_classes(config.model_type)
     )
     named = [root] if root in (whole, text_only) and root else config.architectures or ()
     if whole and text_only not in named:
-        return AutoModelForImageTextToText
+        return transformers.AutoModelForImageTextToText
     seq2seq = getattr(config, "is_encoder_decoder", False)
-    return AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+    return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
 
 
 def keep_first_layers(config: ModelConfig, layers: int | None) -> None:
@@ -167,6 +160,11 @@ def empty_model(
         else:
             model = model_class._from_config(config, **options)
     return (model if pooler else without_pooler(model)).eval()
+
+
+def empty_like(model: Any, config: Any) -> nn.Module:
+    """Of the same class as another empty model."""
+    return empty_model(config, model_class=type(model), pooler=bool(model._modules.get("pooler")))
 
 
 def empty_copy(model: nn.Module, swaps: Mapping[int, object] | None = None) -> nn.Module:

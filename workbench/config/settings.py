@@ -34,6 +34,7 @@ _SWITCH = _spellings(on="true yes 1", off="false no 0")
 ATTENTION = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{n}" for n in (2, 3, 4)))
 _DEVICES = ("auto", "cpu", "cuda", "balanced", "sequential", "lazy")
 _OF_A_SERVER = ("model", "endpoint", "dtype", "kv_cache_dtype")
+_OLDEST_RELEASE = (4, 38)
 _NAME = re.compile(r"[A-Za-z_][\w.-]*")
 _PREFIXES = {"env.": "env", "arg.": "args", GAP: "unapplied"}
 
@@ -72,6 +73,16 @@ def _device(key: str, value: object) -> str:
     return word
 
 
+def _release(key: str, value: object) -> str:
+    """It goes to pip, so it can be nothing but a number."""
+    found = re.fullmatch(r"[=v]?(([0-9]{1,2})\.([0-9]{1,3})(\.[0-9]{1,3})?)", str(value).lower())
+    if found is None:
+        raise UsageError(f"{key}={value} is not a release. Write, say, {key}=4.42.4.")
+    if (int(found[2]), int(found[3])) < _OLDEST_RELEASE:
+        raise UsageError(f"{key}={value} is too old. Releases from 4.38 on can be a side.")
+    return found[1] if found[4] else f"{found[1]}.0"
+
+
 def _modules(key: str, value: Any) -> tuple[str, ...]:
     names = value.split("+") if isinstance(value, str) else value
     return tuple(_text(key, name).strip() for name in names)
@@ -96,6 +107,7 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     "kv_cache_dtype": _text,
     "device": _device,
     "python": _text,
+    "transformers": _release,
     "image": _text,
     "layers": _count,
     "batch": _count,
@@ -141,6 +153,7 @@ class Config:
     endpoint: str | None = None
     lora: str | None = None
     image: str | None = None  # of a pasted container. It tells sides apart, and is never started.
+    transformers: str | None = None  # a release, which pip installs. A paste never sets this.
 
     def __post_init__(self) -> None:
         for key, read in _READERS.items():
@@ -151,6 +164,11 @@ class Config:
             object.__setattr__(self, name, _strings(prefix, getattr(self, name) or {}))
         if self.endpoint or self.engine == SERVER:
             self._require_a_server()
+        if self.transformers and self.engine != DEFAULT:
+            raise UsageError(
+                f"engine={self.engine} has its own transformers. Leave transformers= out, and name "
+                "another environment with python=."
+            )
         # An engine may register more backends, so only a near miss counts as a slip here.
         if self.engine != PASTED and self.attention and self.attention.isidentifier():
             close = difflib.get_close_matches(self.attention, ATTENTION, cutoff=0.75)

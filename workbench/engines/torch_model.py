@@ -72,6 +72,8 @@ def _drops_out(module: nn.Module) -> bool:
 class TorchModel:
     """The engine for a live module, and the base of those that load one."""
 
+    generator = Generator
+
     def __init__(
         self,
         config: Config,
@@ -157,10 +159,10 @@ class TorchModel:
             as_the_user = (
                 None
                 if plain or task.watch
-                else Generator(self.model, kv_cache, self.compiled, pictured)
+                else self.generator(self.model, kv_cache, self.compiled, pictured)
             )
             try:
-                passes.run(Generator(self.model, kv_cache, images=pictured), as_the_user)
+                passes.run(self.generator(self.model, kv_cache, images=pictured), as_the_user)
             finally:
                 self.where = passes.where
             if any(is_quantised(module) for module in self.model.modules()):

@@ -49,7 +49,7 @@ def _first_tensor(value: Any, depth: int = _DEEPEST_CACHE) -> torch.Tensor | Non
 def _is_empty(cache: Any) -> bool:
     try:
         return int(cache.get_seq_length()) == 0
-    except (AttributeError, ValueError):  # plain tuples, or a recurrent state
+    except (AttributeError, ValueError, TypeError):  # it has no length, as a recurrent state
         first = _first_tensor(cache)
         return first is None or not bool(first.any())
 
@@ -107,7 +107,9 @@ class Calls:
         return rows
 
     def starts(self, arguments: dict[str, Any]) -> bool:
-        cache = _cache_in(arguments)
+        cache, places = _cache_in(arguments), arguments.get("cache_position")
+        if cache is not None and isinstance(places, torch.Tensor):  # older releases say where
+            return int(places[0]) == 0
         return cache is None or _is_empty(cache)
 
     def continues(self, arguments: dict[str, Any]) -> bool:

@@ -6,7 +6,9 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,7 +23,7 @@ from workbench.trace.schema import ROOT, Rows, Step
 from workbench.trace.spool import Spool
 
 Head = Callable[[torch.Tensor], torch.Tensor]
-_KEEP_NAMES = ("logits_to_keep", "num_logits_to_keep")
+KEEP_NAMES = ("logits_to_keep", "num_logits_to_keep")
 _OWN_HEAD = "emulation: the recorder made the logits from lm_head's weight, with no scale or cap"
 
 
@@ -78,6 +80,7 @@ class Tap:
         self.skipped: dict[str, int] = {}
         self.labels: set[str] = set()
         self._source: dict[str, Any] = {}
+        self._mask: object = None  # that `generate` was given
 
     def attach(self, undo: ExitStack) -> None:
         """The recorder's own hooks run inside `_before` and `_after`, and after `_inspect`."""
@@ -92,6 +95,18 @@ class Tap:
             undo.callback(
                 encoder.register_forward_pre_hook(self._encoding, with_kwargs=True).remove
             )
+        elif hasattr(type(model), "generate"):
+            undo.enter_context(patch.object(model, "generate", self._noting_mask(model.generate)))
+
+    def _noting_mask(self, generate: Any) -> Callable[..., Any]:
+        """Padding is what the user said it was, even if `generate` does not tell the model."""
+
+        @wraps(generate)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            with patch.object(self, "_mask", kwargs.get("attention_mask")):
+                return generate(*args, **kwargs)
+
+        return noting
 
     def _encoding(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         ids = args[0] if args else kwargs.get("input_ids")
@@ -105,6 +120,9 @@ class Tap:
             # `generate` runs the encoder outside the root. Run it again, inside this step.
             kwargs.update(self._source, encoder_outputs=None)
         self._arguments = {**dict(zip(self._parameters, args)), **kwargs}
+        if self._mask is not None and self._arguments.get("attention_mask") is None:
+            self._arguments["attention_mask"] = self._mask
+        self._mask = None  # it covers the first step alone
         try:
             streams = self.calls.streams(self._arguments)
         except UnreadableCallError as error:
@@ -113,7 +131,7 @@ class Tap:
         self._begin(streams)
         # `generate` asks for the last token's logits only. Make them all, and cut them afterwards.
         self._keep = None
-        for name in _KEEP_NAMES:
+        for name in KEEP_NAMES:
             if kwargs.get(name) is not None:
                 self._keep, kwargs[name] = kwargs[name], 0
         return args, kwargs

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.base.errors import UsageError
+from workbench.base.errors import UsageError, one_line
 from workbench.base.files import read_json
 from workbench.base.text import strict_json
 from workbench.checkpoint.adapted import updates_for
@@ -59,7 +59,7 @@ class NoReferenceError(Exception):
 
 
 class UnknownModelError(NoReferenceError):
-    """transformers has no such model, and the checkpoint brings none that may be run."""
+    """transformers cannot build this model, and the checkpoint brings no code that may be run."""
 
 
 def _has_model_code(folder: Path) -> bool:
@@ -73,6 +73,14 @@ def _lacking(kind: str, folder: Path) -> UnknownModelError:
         step = "If you trust it, add arg.trust_remote_code=true to a side that runs this model."
         return UnknownModelError(f"{why}, and the checkpoint's own code was not run", step)
     return UnknownModelError(why, "Try a newer transformers.")
+
+
+def _config(folder: Path, trust: bool) -> object:
+    try:
+        return load_config(folder, trust)
+    except Exception as error:  # each library that checks it has exceptions of its own
+        why = f"transformers {version('transformers')} rejects its config ({one_line(error, 240)})"
+        raise UnknownModelError(why, "Mend that key in a copy of config.json.") from None
 
 
 def checkpoint_of(side: Side, trace: Trace) -> Path | None:
@@ -155,7 +163,7 @@ class Reference:
             if module is None and folder and not trust and (kind := unknown_type(folder)):
                 lacking = lacking or _lacking(kind, folder)
                 continue
-            config = module.config if module is not None else folder and load_config(folder, trust)
+            config = module.config if module is not None else folder and _config(folder, trust)
             if config is not None:
                 config = _as_recorded(config, self.traces[first])
                 model_class = None if module is None else type(module)
@@ -228,11 +236,13 @@ class Reference:
         as_loaded: bool = False,
         weights: Weights | None = None,
         exact: bool = False,
+        variant: nn.Module | None = None,
     ) -> LazyModel:
         """A fresh sound model. One that lacks the attention backend uses its own eager code.
 
         Some models ask for certain weights to stay in float32. They do if the side kept them so,
         or with `as_loaded`. It rounds its inputs where the side's kernels do, unless `exact`.
+        A `variant` is an empty model to fill in place of the usual one.
         """
         try:
             skeleton = self._pristine(attention)
@@ -253,7 +263,8 @@ class Reference:
             packed = partial(self.sources.packed, side)
             readings = declared_readings(self.traces[side], packed, self.skeleton)
         updates = self.updates(side)
-        return LazyModel(_fresh(skeleton), weights, dtype, device, stays_wide, readings, updates)
+        model = _fresh(skeleton) if variant is None else variant
+        return LazyModel(model, weights, dtype, device, stays_wide, readings, updates)
 
     def updates(self, side: SideName) -> dict[str, Update]:
         """What the side's adapter adds, by weight."""

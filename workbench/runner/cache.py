@@ -27,7 +27,7 @@ from urllib.parse import unquote, urlparse
 
 import workbench
 from workbench.base.errors import UsageError
-from workbench.base.files import PathLike, replacing, stamp
+from workbench.base.files import PathLike, cache_home, cache_is_off, replacing, stamp
 from workbench.base.privacy import Scrubber, is_secret
 from workbench.base.text import count
 from workbench.checkpoint.adapter import adapter_at_hand
@@ -35,7 +35,7 @@ from workbench.engines.spec import specs
 from workbench.engines.task import Task
 from workbench.recorder.environment import describe_environment
 from workbench.runner.capabilities import capabilities
-from workbench.runner.process import interpreter
+from workbench.runner.process import base_interpreter
 from workbench.runner.sides import Side
 from workbench.runner.variables import IDLE
 from workbench.trace.reader import Trace
@@ -60,11 +60,7 @@ class _UnknownError(Exception):
 
 def folder() -> Path | None:
     """None when the cache is switched off."""
-    chosen = os.environ.get("WORKBENCH_CACHE")
-    if chosen:
-        return None if chosen.lower() == "off" else Path(chosen).expanduser() / "traces"
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(base) / "numerics-workbench" / "traces"
+    return None if cache_is_off() else cache_home() / "traces"
 
 
 def describe() -> str:
@@ -232,7 +228,7 @@ def _facts(side: Side, task: Task) -> Facts | None:
             **_adapter(config.lora),
             **_tokenizer(side.tokenizer or config.args.get("tokenizer")),
             **{path: stamp(path) for path in named if os.path.isfile(path)},
-            **_software(interpreter(config), variables),
+            **_software(base_interpreter(config), variables),
         }
     except (_UnknownError, OSError, ValueError):
         return None

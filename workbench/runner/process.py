@@ -19,12 +19,18 @@ import psutil
 from workbench.base.errors import UsageError
 from workbench.config.settings import Config
 from workbench.engines.locations import engine_python
+from workbench.engines.releases import release_python
 from workbench.runner import warm
 
 POLL_SECONDS = 0.02
 
 
 def interpreter(config: Config) -> str:
+    base = base_interpreter(config)
+    return release_python(config.transformers, base) if config.transformers else base
+
+
+def base_interpreter(config: Config) -> str:
     if config.python is None:
         # Without the engine, the worker's own import error becomes the verdict's reason.
         return engine_python(config.engine) or sys.executable

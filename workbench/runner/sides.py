@@ -245,7 +245,8 @@ def _require_adapter(config: Config) -> None:
 def _with_its_engine(config: Config, checkpoint: Checkpoint) -> Config:
     """An engine with no quantised kernels of its own hands over to one that is installed."""
     other = spec_of(config).quantised_by
-    if other is None or (config.kernel is None and (config.python or config.tp > 1)):
+    is_chosen = config.python or config.transformers or config.tp > 1
+    if other is None or (config.kernel is None and is_chosen):
         return config
     layout = stored_layout(checkpoint.folder)
     if layout is None:

@@ -15,7 +15,7 @@ from workbench.verdict.summary import Verdict
 
 _BROKEN = ("collapse", "diverge", "failed")
 # These mean something only to their own engine, so they change along with it.
-_ENGINE_BOUND = ("kernel", "attention", "python", "lora", "arg.", "gap.")
+_ENGINE_BOUND = ("kernel", "attention", "python", "transformers", "lora", "arg.", "gap.")
 
 
 @dataclass(frozen=True)

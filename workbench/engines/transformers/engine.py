@@ -26,7 +26,7 @@ from workbench.checkpoint.outputs import (
     without_pooler,
 )
 from workbench.checkpoint.skeleton import auto_class, keep_first_layers
-from workbench.config.settings import Config
+from workbench.config.settings import ATTENTION, Config
 from workbench.engines import images
 from workbench.engines.devices import require_device
 from workbench.engines.memory import gpu_bytes, require_memory
@@ -34,6 +34,7 @@ from workbench.engines.replacement import from_checkpoint
 from workbench.engines.task import Progress
 from workbench.engines.tokens import load_tokenizer, warm_tokenizer
 from workbench.engines.torch_model import TorchModel
+from workbench.engines.transformers.older import ThroughGenerate, is_older
 from workbench.engines.transformers.tensor_parallel import join_ranks, require_splittable
 from workbench.formats.registry import stored_layout, stored_settings
 from workbench.recorder.facts import describe_model, with_adapter
@@ -56,6 +57,8 @@ class TransformersEngine(TorchModel):
             raise UsageError("An adapter needs PEFT. Run `pip install peft`, or add engine=vllm.")
         if self.adapter is not None and config.tp > 1:
             raise UsageError("transformers cannot split an adapter. Use tp=1, or engine=vllm.")
+        if config.tp > 1 and is_older():
+            raise UsageError("tp= needs transformers 5 or later. Leave it out of this side.")
         self.depth: int | None = None
         self.missing: tuple[str, ...] = ()
         self.unread: tuple[str, ...] = ()
@@ -68,6 +71,8 @@ class TransformersEngine(TorchModel):
         replacements = partial(from_checkpoint, trusted=trusted)
         super().__init__(config, checkpoint, None, loaded, replacements)
         self.folder, self._tokenizer_name = checkpoint.folder, tokenizer
+        if is_older():
+            self.generator = ThroughGenerate
 
     def load_processor(self) -> Any:
         """One that came with `tokenizer=`, or else the model's."""
@@ -115,7 +120,7 @@ class TransformersEngine(TorchModel):
             self.name,
             **{
                 "config": copy.deepcopy(model_config),  # it may lose its quantisation settings
-                "dtype": "auto" if config.dtype == "auto" else getattr(torch, config.dtype),
+                "torch_dtype" if is_older() else "dtype": getattr(torch, config.dtype, "auto"),
                 "output_loading_info": True,
                 **options,
                 **self._placement(),
@@ -169,9 +174,10 @@ class TransformersEngine(TorchModel):
         return {"device_map": device}
 
     def _check_attention_name(self) -> None:
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+        from transformers import modeling_utils
 
-        name, known = self.config.attention, ["eager", *ALL_ATTENTION_FUNCTIONS]
+        name = self.config.attention
+        known = ["eager", *getattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS", ATTENTION)]
         if name and name.isidentifier() and name not in known:
             raise UsageError(f"Unknown attention {name!r}. {suggest(name, known)}")
 
