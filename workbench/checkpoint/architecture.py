@@ -27,6 +27,12 @@ def dimension(config: Mapping[str, object], name: str) -> int | None:
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
+def is_shape_key(key: str) -> bool:
+    """Whether the shapes of the weights fix this key's value."""
+    free = ("chosen_experts", "context")
+    return any(key in keys for name, keys in _SPELLINGS.items() if name not in free)
+
+
 def head_size(config: Mapping[str, object]) -> int | None:
     width, heads = dimension(config, "width"), dimension(config, "heads")
     return dimension(config, "head_size") or (width // heads if width and heads else None)

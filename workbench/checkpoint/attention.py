@@ -50,6 +50,19 @@ def _mask(make: Callable[..., torch.Tensor | None], **given: Any) -> torch.Tenso
     return mask
 
 
+def mask_rows(mask: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return mask.rows(start, stop) if isinstance(mask, _Mask) else mask[..., start:stop, :]
+
+
+def mask_like(mask: torch.Tensor, rows: Callable[[int, int], torch.Tensor]) -> torch.Tensor:
+    """Another mask of that shape. It too is made a tile at a time if that one is."""
+    if not isinstance(mask, _Mask):
+        return rows(0, mask.shape[-2])
+    other = _Mask.of(mask.shape, rows(0, 1), partial(rows, 0, mask.shape[-2]))
+    other.rows = rows
+    return other
+
+
 def _attend(
     attend: Attend,
     module: nn.Module,
@@ -82,8 +95,7 @@ def _attend(
             continue
         some = some if wanted is None else some.to(query.device)
         assert mask is not None
-        tile = mask.rows(start, stop) if isinstance(mask, _Mask) else mask[..., start:stop, :]
-        tile = tile[..., some, :]
+        tile = mask_rows(mask, start, stop)[..., some, :]
         keys = slice(None) if biases else _visible(tile, key.shape[2])
         tile_of = {name: x[..., start:stop, :][..., some, :] for name, x in biases.items()}
         parts = (query[:, :, start:stop][:, :, some], key[:, :, keys], value[:, :, keys])

@@ -25,11 +25,12 @@ from workbench.metrics import jumps
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, blocks, row_count, row_width
 from workbench.metrics.divergence import logit_error, relative_error
-from workbench.metrics.dtypes import roundoff, unit_roundoff
+from workbench.metrics.dtypes import roundoff, unit_roundoff, uses_tf32
 from workbench.metrics.findings import SideName
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import declared_kv_dtype, is_lossy_by_choice
 from workbench.recorder.slots import map_arguments, map_tensors, tensors_of
+from workbench.reference.tf32 import Tf32
 from workbench.replay.moe import Selections
 from workbench.replay.pair import Prepared
 from workbench.replay.pinning import around_forward
@@ -251,7 +252,8 @@ class _Drifting:
         self, build: Callable[[], LazyModel], follows: bool = False
     ) -> list[FreeRun[torch.Tensor]]:
         selections = map(self._replay.selections, self._routes) if follows else self._routes
-        return [FreeRun(build, partial(self._run, *both)) for both in zip(self._lanes, selections)]
+        run = partial(self._run, follows and uses_tf32(self._replay.trace))
+        return [FreeRun(build, partial(run, *both)) for both in zip(self._lanes, selections)]
 
     def _start_rounded(self, dtype: torch.dtype) -> list[FreeRun[torch.Tensor]]:
         replay = self._replay
@@ -301,7 +303,9 @@ class _Drifting:
         rows = [some_features(self._replay.trace.read_rows(record, *span)) for span in spans]
         return torch.cat(rows)[self._replay.measure.counted(record)].double()
 
-    def _run(self, groups: list[Group], routes: Selections | None, lazy: LazyModel) -> torch.Tensor:
+    def _run(
+        self, in_tf32: bool, groups: list[Group], routes: Selections | None, lazy: LazyModel
+    ) -> torch.Tensor:
         """`[counted tokens, some features]`, step by step."""
         replay, rows, ends = self._replay, [], list[torch.Tensor]()
         stepper = Stepper(
@@ -312,6 +316,7 @@ class _Drifting:
                 undo.enter_context(watching(lazy.model, [self._end], lambda _, x: ends.append(x)))
                 undo.enter_context(few_logits(lazy.model))
                 undo.enter_context(routes or nullcontext())
+                undo.enter_context(Tf32() if in_tf32 else nullcontext())
                 self._hold_routes(lazy.model, group, undo)
                 stepper(as_one_step(group) if len(group) > 1 else group[0])
             widths = [step.streams["decoder"].shape[1] for step in group]

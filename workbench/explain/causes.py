@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,6 @@ from workbench.base.text import count, dtype_name
 from workbench.checkpoint.lazy import tiles
 from workbench.checkpoint.weights import QuantisedWeights
 from workbench.explain.adapters import adapters_part, of_the_base, wrong_scale
-from workbench.explain.attention import attention_slip
 from workbench.explain.cases import (
     build_case,
     computed_rows,
@@ -20,6 +20,7 @@ from workbench.explain.cases import (
     like_the_first_fault,
     rank_at_fault,
 )
+from workbench.explain.config_fit import ConfigFit
 from workbench.explain.experts import bad_expert
 from workbench.explain.misreadings import misread
 from workbench.explain.patterns import Case, Explanation, explain, summing_noise
@@ -35,7 +36,7 @@ from workbench.replay.pinning import Pair
 from workbench.replay.reasons import ignores_cache_scales
 from workbench.replay.replay import Replay
 from workbench.replay.side import Judged
-from workbench.trace.schema import Record
+from workbench.trace.schema import Record, in_any_layer
 
 _MOST_EXPLAINED = 8  # faults of one side; each later one is reported without an explanation
 
@@ -46,7 +47,8 @@ def with_causes(judged: Judged, findings: list[Finding]) -> list[Finding]:
     own: dict[str, int] = {}
     for index, finding in sorted(enumerate(findings), key=lambda item: item[1].order):
         errors = judged.errors.get(str(finding.module))
-        unexplained = finding.side == replay.side and finding.error and not finding.why
+        is_open = finding.doubted or not finding.why
+        unexplained = finding.side == replay.side and finding.error and is_open
         if unexplained and errors and errors.faulty and len(own) < _MOST_EXPLAINED:
             record = errors.first_fault()[0].record
             if finding.order == record.order and finding.rank in (None, record.rank):
@@ -55,7 +57,16 @@ def with_causes(judged: Judged, findings: list[Finding]) -> list[Finding]:
         for name, index in own.items():
             thorough = name == next(iter(own))
             findings[index] = _with_cause(replay, judged.errors[name], findings[index], thorough)
-    return findings
+    first = next((findings[index] for index in own.values()), None)
+    return [_like_the_first(f, first) for f in findings] if first and first.causes else findings
+
+
+def _like_the_first(finding: Finding, first: Finding) -> Finding:
+    """Later layers run the same code, so whether it or the reference is wrong holds there too."""
+    names = {in_any_layer(str(one.module)) for one in (finding, first)}
+    if finding.side != first.side or len(names) > 1 or finding.doubted == first.doubted:
+        return finding
+    return finding.replace(doubted=first.doubted, why=None)
 
 
 def _with_cause(replay: Replay, errors: ModuleErrors, finding: Finding, thorough: bool) -> Finding:
@@ -66,7 +77,10 @@ def _with_cause(replay: Replay, errors: ModuleErrors, finding: Finding, thorough
         why = "A KV cache that ignores the checkpoint's scales reproduces its output"
         found = Explanation("quantization", why)
     if found := found or _explanation(replay, errors, rank, calls, thorough):
-        finding = finding.replace(kind=found.kind, why=found.sentence)
+        stays = finding.doubted and found.is_at_fault is None
+        why = ". ".join([found.sentence, str(finding.why)][: 1 + stays])
+        doubted = stays or found.is_at_fault is False
+        finding = finding.replace(kind=found.kind, why=why, causes=found.causes, doubted=doubted)
     if found and found.rank is not None:
         finding = finding.replace(rank=found.rank)
     elif replay.trace.manifest.ranks > 1:  # every rank holds the sum of all ranks' experts
@@ -79,6 +93,10 @@ def _explanation(
     replay: Replay, errors: ModuleErrors, rank: int, calls: list[list[Pair]], thorough: bool
 ) -> Explanation | None:
     record = errors.first_fault()[0].record
+    is_fitted = thorough and ConfigFit.applies(replay, errors)
+    fit = ConfigFit(replay, errors) if is_fitted else None
+    if fit and (found := fit.cause()):
+        return found
     if not record.is_float:
         pair = next((p for call in calls for p in call if p.record.key == record.key), None)
         return _integer_offset(replay, pair) if pair else None
@@ -93,8 +111,7 @@ def _explanation(
     found = found or bad_expert(replay, errors)
     found = found or _with_extent(explain(case), replay, errors)
     if found is None and thorough:
-        found = attention_slip(replay, errors, chosen, case)
-        found = found or _fewer_bits(replay, errors, chosen, case)
+        found = _fewer_bits(replay, errors, chosen, case) or (fit.onset_key() if fit else None)
     return found or summing_noise(case)
 
 
@@ -150,24 +167,12 @@ def _integer_offset(replay: Replay, pair: Pair) -> Explanation | None:
 def _fewer_bits(
     replay: Replay, errors: ModuleErrors, chosen: list[tuple[Record, torch.Tensor]], case: Case
 ) -> Explanation | None:
-    """Run the reference's module in a coarser dtype, or with its tables rounded, and compare."""
+    """Run the reference's module in a coarser dtype, and compare."""
     for dtype in (torch.bfloat16, torch.float16):
-        variants = []
-        if errors.module in replay.with_tables:
-            lazy = replay.reference.model(replay.side, replay.dtype, replay.attention)
-            buffers = lazy.model.get_submodule(errors.module)._buffers
-            for name, table in buffers.items():
-                if table is not None and table.is_floating_point():
-                    buffers[name] = table.to(dtype).to(table.dtype)
-            variants.append((lazy, f"Rounding its table to {dtype_name(dtype)} reproduces it"))
         if unit_roundoff(dtype_name(dtype)) > replay.measure.u or dtype == replay.dtype:
-            lazy = replay.model(dtype, replay.attention)
-            variants.append((lazy, f"Computing it in {dtype_name(dtype)} reproduces it"))
-        for lazy, sentence in variants:
-            try:
-                rows = computed_rows(chosen, expected_calls(replay, errors, lazy))
-            except RuntimeError:  # not every operation has a form in 16 bits
-                continue
-            if case.left_over(rows) <= t.REPRODUCED:
-                return Explanation("precision", sentence)
+            with suppress(RuntimeError):  # not every operation has a form in 16 bits
+                calls = expected_calls(replay, errors, replay.model(dtype, replay.attention))
+                if case.left_over(computed_rows(chosen, calls)) <= t.REPRODUCED:
+                    sentence = f"Computing it in {dtype_name(dtype)} reproduces it"
+                    return Explanation("precision", sentence)
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import ne
 
 from workbench.base.text import count
 from workbench.crosschecks.run import Checked
@@ -26,7 +27,7 @@ from workbench.replay.pair import failure
 from workbench.replay.tolerance import worst_columns
 from workbench.runner.sides import Side
 from workbench.trace.schema import Operation
-from workbench.verdict.evidence import Evidence, with_findings
+from workbench.verdict.evidence import Evidence, weigh, with_findings
 
 
 def explain(checked: Checked, sides: dict[SideName, Side], evidence: Evidence) -> Evidence:
@@ -48,6 +49,11 @@ class _Explainer:
         for judged in (rank for ranks in self.replayed.judged.values() for rank in ranks):
             with self._step(f"Explaining {judged.replay.side.upper()}"):
                 self.findings = with_causes(judged, self.findings)
+        doubts = ([f.doubted for f in own] for own in (self.findings, self.checked.findings))
+        if ne(*doubts):  # the config has said who is right, so other modules count as judged
+            self.checked = replace(self.checked, findings=self.findings)
+            self.evidence = weigh(self.checked)
+            self.checks[: len(self.evidence.checks)] = self.evidence.checks
         if reference:
             with self._step("Cost of quantising"):
                 self.cost = quantisation_cost(reference)

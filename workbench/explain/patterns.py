@@ -24,6 +24,8 @@ class Explanation:
     kind: str
     sentence: str
     rank: int | None = None  # where it tells which rank is at fault
+    causes: tuple[str, ...] = ()  # the config's keys, or the names of slips
+    is_at_fault: bool | None = None  # where the config tells whether the side or the reference is
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,12 @@ def compute_dtype(trace: Trace) -> str:
     return _COMPUTE_DTYPES[trace]
 
 
+def uses_tf32(trace: Trace) -> bool:
+    return trace.manifest.effective.get("tf32") == "on"
+
+
 def roundoff(trace: Trace) -> float:
-    tf32 = _TF32 if trace.manifest.effective.get("tf32") == "on" else 0.0
+    tf32 = _TF32 if uses_tf32(trace) else 0.0
     kernels = trace.manifest.effective.get("kernel", "")
     own = (dtype for dtype in ("float16", "bfloat16") if f"(in {dtype})" in kernels)
     return max(tf32, *map(unit_roundoff, (compute_dtype(trace), "float32", *own)))

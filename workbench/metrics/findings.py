@@ -48,6 +48,7 @@ class Finding:
     # The modules that differ from the reference only because of this, each with its side.
     explains: tuple[tuple[SideName, str], ...] = ()
     code: Code | None = None
+    causes: tuple[str, ...] = ()  # the config's keys, or the slips, that reproduce it
 
     @property
     def is_other_weights(self) -> bool:

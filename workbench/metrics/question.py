@@ -13,6 +13,7 @@ from workbench.engines.spec import specs
 from workbench.formats.kv_cache import KV_DTYPES
 from workbench.formats.on_loading import METHOD as ON_LOADING
 from workbench.formats.registry import layout_of
+from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.findings import Finding, SideName, other_side
 from workbench.trace.reader import Trace
 
@@ -102,6 +103,10 @@ def quantisation(trace: Trace) -> Mapping[str, object] | None:
 
 def cache_dtype(trace: Trace) -> str:
     return trace.manifest.effective.get("kv_cache_dtype", "auto").lower()
+
+
+def has_exact_cache(trace: Trace) -> bool:
+    return cache_dtype(trace) in ("auto", "float32", compute_dtype(trace))
 
 
 def declared_kv_dtype(trace: Trace) -> torch.dtype | None:

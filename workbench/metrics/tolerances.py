@@ -35,6 +35,11 @@ MASSIVE_TOKEN = 3.0  # a token's RMS is this many ordinary channels; normal valu
 MASSIVE_CHANNEL = 4.0  # in ordinary channels: the most that any one channel then counts for
 CHANNEL_FLOOR = 2.0  # times the module's floor, since small channels take rounding from large ones
 
+# Systematic error, in u: a slope less so many standard errors is a fault if it is past both bounds.
+STANDARD_ERRORS = 5.0
+SYSTEMATIC_SLOPE = 3.0  # the change of the parameter; a constant that was rounded twice gives 2
+SYSTEMATIC_EFFECT = 1.0  # and what that does to the typical token
+
 NEAR_TIE = 4.0  # in u of the largest score: each of two scores may have been rounded twice
 
 # Where a convention cancels, the error is CANCELS times smaller than with any of its differences
@@ -141,6 +146,7 @@ SCATTER = 0.5
 
 # Explanations. None of these can change a status.
 LEFT_OVER = 0.35  # of the error, at most, once an explanation is applied
+MOST_LEFT_OVER = 0.7  # the same, where the fault is no larger than the rounding that is left
 REPRODUCED = 0.5  # the same, for a rerun in fewer bits, which rounds differently
 REGRESSED = 0.2  # the same, for a fit to a few input channels, which has more freedom
 FEWEST_ROWS = 4  # to fit anything with a free value per channel

@@ -130,7 +130,7 @@ class Blocks:
             for name in self.names:
                 block = modules[name]
                 undo.enter_context(around_forward(block, partial(noter.call, name)))
-            for step in self.trace.manifest.steps[: pins.asked.steps]:
+            for step in self.trace.manifest.steps[pins.asked.variant_from : pins.asked.steps]:
                 tick(step.index)
                 pins.begin(step.index)
                 try:

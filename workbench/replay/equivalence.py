@@ -77,9 +77,10 @@ def judged_anew(replay: Replay, errors: Errors, conventions: list[Convention]) -
     records = {r.place: r for r in replay.trace.records() if r.place in replay.source.loose}
     least: dict[str, float] = {}
     for convention in conventions:
-        for record in (records[place] for place in convention.loose):
-            for name in {record.module, record.parent} & errors.keys():
-                least[str(name)] = max(least.get(str(name), 0.0), convention.left_over / t.MARGIN)
+        loose = [records[place] for place in convention.loose]
+        names = {name for record in loose for name in (record.module, record.parent)}
+        for name in {*names, *convention.modules} & errors.keys():
+            least[str(name)] = max(least.get(str(name), 0.0), convention.left_over / t.MARGIN)
     anew = judge_modules(replay, least, least.__getitem__)
     return errors | {
         name: replace(own, complete=errors[name].complete and own.complete)

@@ -18,7 +18,7 @@ from workbench.metrics.divergence import norms, widen
 from workbench.metrics.dtypes import is_fine
 from workbench.metrics.logits import shift
 
-Measure = Literal["token", "channel", "added", "kl", "integer"]
+Measure = Literal["token", "channel", "added", "kl", "integer", "systematic"]
 _SAMPLED_CHANNELS = 64
 
 

@@ -14,6 +14,7 @@ from workbench.replay.results import ModuleResult
 _MEASURED = {
     "channel": " once its massive channels are scaled down",
     "added": " in what it adds to the residual stream",
+    "systematic": " in one direction, token after token",
     "kl": " in the logits of the likely tokens",
 }
 
@@ -50,7 +51,7 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
             else f"passes wrong indices to {record.module}"
         )
     elif record.io == "in":
-        what = f"hands {record.module.rpartition('.')[2]} a value that is {sizes}"
+        what = f"hands {record.module.removeprefix(f'{record.owner}.')} a value that is {sizes}"
     else:
         what = f"turns its own input into an output that is {sizes}"
     finding = at_row(replay.trace, replay.side, record, row, "arithmetic", what)

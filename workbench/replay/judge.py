@@ -26,6 +26,7 @@ from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Pair, Pinning, RowBlocks
 from workbench.replay.replay import Replay
 from workbench.replay.results import Reason
+from workbench.replay.systematic import SystematicTest
 from workbench.replay.tolerance import floor_of, with_tolerances
 from workbench.runner.progress import progress_bar
 from workbench.trace.schema import PRIMARY, ROOT, Record, block_of, enclosing
@@ -126,13 +127,15 @@ def judge_modules(
     replay: Replay, names: Collection[str], least: Callable[[str], float] = lambda name: 0.0
 ) -> Errors:
     """One run in float32 clears those within their floor, or within `least`. The rest are suspects,
-    and get a tolerance of their own.
+    and get a tolerance of their own. All that are cleared are then tested for systematic error.
     """
-    first = [replace(e, floor=max(e.floor, least(e.module))) for e in _measured(replay, names)]
-    errors = {one.module: one.compact() for one in first}
-    for group in _groups([one for one in first if one.faulty]):
-        errors |= {one.module: one.compact() for one in with_tolerances(replay, group)}
-    return errors
+    finer = SystematicTest(replay, [name for name in names if not least(name)])
+    first = _measured(replay, names, finer.add)
+    errors = {e.module: replace(e, floor=max(e.floor, least(e.module))) for e in first}
+    for group in _groups([one for one in errors.values() if one.faulty]):
+        errors |= {one.module: one for one in with_tolerances(replay, group)}
+    errors |= {e.module: e for e in finer.applied([e for e in errors.values() if not e.faulty])}
+    return {name: one.compact() for name, one in errors.items()}
 
 
 def _groups(suspects: list[ModuleErrors]) -> Iterator[list[ModuleErrors]]:
@@ -148,7 +151,9 @@ def _groups(suspects: list[ModuleErrors]) -> Iterator[list[ModuleErrors]]:
     yield group
 
 
-def _measured(replay: Replay, names: Collection[str]) -> list[ModuleErrors]:
+def _measured(
+    replay: Replay, names: Collection[str], also: Callable[[list[Pair]], None]
+) -> list[ModuleErrors]:
     trace, measure, routes = replay.trace, replay.measure, replay.selections()
     filtered = bool(trace.manifest.detail.filters)
     names = [
@@ -159,6 +164,7 @@ def _measured(replay: Replay, names: Collection[str]) -> list[ModuleErrors]:
     def visit(pairs: list[Pair]) -> None:
         measure.add_integers(pairs, routes.latest if routes else [])
         measure.add(pairs)
+        also(pairs)
         if _is_head(replay, record := pairs[0].record):
             both = (as_rows(x, record) for x in (pairs[0].recorded, pairs[0].computed))
             kl[record.module].append(_kl(*both)[measure.counted(record)])

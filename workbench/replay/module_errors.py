@@ -49,6 +49,8 @@ class ModuleErrors:
         return self.worst.get(measure, 0.0)
 
     def allowed(self, measure: Measure = "token") -> float:
+        if measure == "systematic":  # its uncertainty has been taken off, so it needs no margin
+            return self.rounding[measure]
         floor = self.floor * (t.CHANNEL_FLOOR if measure == "channel" else 1)
         return t.MARGIN * max(self.rounding.get(measure, 0.0), floor)
 

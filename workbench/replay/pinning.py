@@ -69,6 +69,8 @@ class Pinning:
     focus: Focus | None = None  # attention computes only these queries
     watch: Collection[str] = ()  # modules whose operations to list
     steps: int | None = None  # only so many of the first
+    # For a variant of the reference, which may hand its blocks other masks: the step to start at.
+    variant_from: int | None = None
 
 
 @dataclass(frozen=True)

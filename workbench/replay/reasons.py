@@ -14,8 +14,7 @@ from workbench.checkpoint.experts import is_moe
 from workbench.checkpoint.lazy import is_linear, is_tokenwise
 from workbench.formats.kv_cache import KvCache
 from workbench.metrics import tolerances as t
-from workbench.metrics.dtypes import compute_dtype
-from workbench.metrics.question import cache_dtype, quantisation
+from workbench.metrics.question import has_exact_cache, quantisation
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Pinning
 from workbench.replay.recurrence import forgets_state, has_continued_steps, is_recurrent
@@ -72,8 +71,7 @@ def _mixes_ranks(replay: Replay, errors: ModuleErrors) -> bool:
 
 def _reads_an_unmodelled_cache(replay: Replay, errors: ModuleErrors) -> bool:
     trace, facts = replay.trace, replay.trace.modules[errors.module]
-    is_exact = cache_dtype(trace) in ("auto", "float32", compute_dtype(trace))
-    return bool(facts.kernel) and not (facts.leaf or replay.kv_cache or is_exact)
+    return bool(facts.kernel) and not (facts.leaf or replay.kv_cache or has_exact_cache(trace))
 
 
 def _depends_on_the_unrecorded(replay: Replay, errors: ModuleErrors) -> bool:

@@ -15,7 +15,7 @@ from workbench.checkpoint.experts import is_moe
 from workbench.checkpoint.lazy import LazyModel
 from workbench.formats.kv_cache import KvCache
 from workbench.metrics.align import row_width
-from workbench.metrics.dtypes import compute_dtype, is_fine
+from workbench.metrics.dtypes import compute_dtype, is_fine, unit_roundoff
 from workbench.metrics.findings import SideName
 from workbench.metrics.nonfinite import NonFinite
 from workbench.recorder.modules import hookable, is_library_code
@@ -54,8 +54,10 @@ class Replay:
         declared = trace.manifest.effective.get("attention")
         self.attention = "eager" if declared in (None, "eager") else "sdpa"
         self.is_moe = is_moe(reference.skeleton) or any(r.is_choice for r in trace.records())
-        sketches = trace.manifest.weights.items()
-        self.with_tables = {name.rpartition(".")[0] for name, s in sketches if s.buffer}
+        tables = {name: s.dtype for name, s in trace.manifest.weights.items() if s.buffer}
+        self.with_tables = {name.rpartition(".")[0] for name in tables}
+        rounded = (name for name, dtype in tables.items() if not is_fine(unit_roundoff(dtype)))
+        self.with_rounded_tables = {name.rpartition(".")[0] for name in rounded}
         self.kv_cache = reference.kv_cache(side)
         self.blocks = Blocks(trace, reference.skeleton)
         self.modules = modules = hookable(reference.skeleton)
@@ -156,8 +158,8 @@ class Replay:
         units = {self.unit_of(name) for name in asked.judged}
         units |= {b for name in asked.watch for b in self.blocks.names if is_within(b, name)}
         with carrying_state(lazy.model, self.trace):
-            if ROOT in units or crossed:
-                if self.blocks.names:
+            if ROOT in units or crossed or asked.variant_from is not None:
+                if self.blocks.names and asked.variant_from is None:
                     self._prepare(lazy)  # it learns which blocks the model cannot do without
                 self.blocks.run_model(pins, self.kv_cache, units | crossed, self.tick)
             else:

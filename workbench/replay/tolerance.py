@@ -17,7 +17,7 @@ from workbench.checkpoint.attention import LONGEST_WHOLE
 from workbench.checkpoint.experts import is_experts
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import is_fine
-from workbench.metrics.question import declared_kv_dtype
+from workbench.metrics.question import declared_kv_dtype, quantisation
 from workbench.replay.errors import Measure
 from workbench.replay.measure import Measured
 from workbench.replay.module_errors import ModuleErrors
@@ -36,8 +36,10 @@ def floor_of(replay: Replay, name: str) -> float:
         return max(t.FLOOR_FP8_CACHE, t.MANY_ROUNDINGS * u)
     if is_fine(u):
         return t.FLOOR_FP32 * u
-    if name in replay.with_tables or is_experts(name):
+    if name in replay.with_rounded_tables or (is_experts(name) and quantisation(replay.trace)):
         return t.MANY_ROUNDINGS * u
+    if is_experts(name):
+        return t.TWO_ROUNDINGS * u
     if not module.leaf:
         return t.FEW_ROUNDINGS * u
     return (t.TWO_ROUNDINGS if module.kernel else 1) * u

@@ -35,6 +35,10 @@ class Difference:
     b: object
 
 
+def has_no_effect(key: str) -> bool:
+    return bool(_NO_EFFECT.fullmatch(key))
+
+
 def config_differences(a: Trace, b: Trace, model: nn.Module | None) -> list[Difference]:
     """`model` is the reference, if there is one. Its code shows which extra keys are read."""
     releases = {trace.manifest.environment.get(DEFAULT) for trace in (a, b)}
@@ -49,7 +53,7 @@ def config_differences(a: Trace, b: Trace, model: nn.Module | None) -> list[Diff
     def walk(one: Mapping[str, object], two: Mapping[str, object], at: str) -> Iterator[Difference]:
         for key in {**one, **two}:
             x, y = one.get(key), two.get(key)
-            if x == y or _NO_EFFECT.fullmatch(key):
+            if x == y or has_no_effect(key):
                 continue
             if isinstance(x, dict) and isinstance(y, dict):
                 yield from walk(x, y, f"{at}{key}.")

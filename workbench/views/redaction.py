@@ -58,7 +58,8 @@ _LISTED: dict[type, str] = {
     Tested: "prompts context_length generated_length conditions",
     Harm: """tokens kl kl_decode top1 perplexity_a perplexity_b nonfinite_a nonfinite_b looping_a
         looping_b same_text kl_worst worst_prompt worst_phase estimated error error_worst""",
-    Finding: "side module kind what why layer prompt position phase rank birth error doubted",
+    Finding: """side module kind what why layer prompt position phase rank birth error doubted
+        causes""",
     Gap: "subject why next_step matters",
     Check: "name ran detail",
     Operation: "module name dtype max_abs nonfinite source code born true_max_abs",
