@@ -1,4 +1,6 @@
-"""Three plain rules on the difference. Each names the first site, in order, that breaks it."""
+"""The rivals: three plain rules on the difference, and a replay with one tolerance. Each names the
+first module, in order, that breaks it.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +9,11 @@ from collections.abc import Callable
 import torch
 
 from workbench.metrics.align import Alignment, row_width
+from workbench.result import Result
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY
 
+FIXED = "replay with one tolerance, 2%"
 # Each says whether two tensors pass. NaN fails every comparison, so it never passes.
 RULES: dict[str, Callable[[torch.Tensor, torch.Tensor], bool]] = {
     "cosine under 0.99": lambda a, b: bool(torch.cosine_similarity(a, b, dim=0) >= 0.99),
@@ -42,3 +46,9 @@ def first_flagged(a: Trace, b: Trace) -> dict[str, str | None]:
         if None not in named.values():
             break
     return named
+
+
+def first_past_one_tolerance(result: Result, tolerance: float = 0.02) -> str | None:
+    """The replay's own errors, so this rival too has conventions and ties taken out."""
+    added = result.table.set_index("module")["added_b"]
+    return next((name for name in result.trace_b.sites if added.get(name, 0) > tolerance), None)

@@ -1,0 +1,1 @@
+"""Real bugs, found by running old releases of transformers against the installed one."""
