@@ -16,6 +16,7 @@ from benchmarks.models import TRAINED, base, variant
 from benchmarks.planting import planted_trace, planted_traces, with_fault
 from benchmarks.rtn import write_gptq
 from benchmarks.tiny import byte_tokenizer, tiny_model
+from workbench.checkpoint.skeleton import quiet_transformers
 from workbench.config.settings import Config
 from workbench.runner.capabilities import capabilities
 
@@ -45,6 +46,18 @@ def tiny_gemma2(dtype: str, soft_cap: bool = True) -> Any:
     return model
 
 
+def _saved(model: Any, name: str) -> str:
+    with quiet_transformers():
+        for part in (model, byte_tokenizer()):
+            part.save_pretrained(OUT / name)
+    return str(OUT / name)
+
+
+def tiny_gemma2_checkpoint() -> str:
+    model = tiny_model("gemma2", attn_logit_softcapping=1.0, query_pre_attn_scalar=16)
+    return _saved(model, "tiny-gemma2")
+
+
 def pythia_4_bit() -> str:
     """Trained weights, rounded to nearest with act-order, in shapes that Marlin can take."""
     folder = OUT / "pythia-160m-4bit"
@@ -63,20 +76,16 @@ def smollm2_4_bit() -> str:
     return str(folder)
 
 
-def tiny_mixture() -> str:
+def tiny_moe() -> str:
     """Random weights: two layers of eight experts, of which each token takes two."""
     shape = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128}
     model = tiny_model("qwen3_moe", num_hidden_layers=2, num_experts=8, **shape)
     model.model.embed_tokens.weight.data *= 50  # so that tokens differ, and spread over the experts
-    for part in (model.bfloat16(), byte_tokenizer()):
-        part.save_pretrained(OUT / "tiny-mixture")
-    return str(OUT / "tiny-mixture")
+    return _saved(model.bfloat16(), "tiny-moe")
 
 
 def tiny_llama() -> str:
-    for part in (tiny_model("llama", hidden_size=256, head_dim=64).bfloat16(), byte_tokenizer()):
-        part.save_pretrained(OUT / "tiny-llama")
-    return str(OUT / "tiny-llama")
+    return _saved(tiny_model("llama", hidden_size=256, head_dim=64).bfloat16(), "tiny-llama")
 
 
 def planted(fault: str, command: str) -> Config:
