@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # A file's tests stay on one core, since they share engine starts.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup engines llama-server browser demo lab lint test test-fast accuracy families bench gpu-check notebooks clean
+.PHONY: setup engines llama-server browser demo lab lint test test-fast real-bugs accuracy families bench gpu-check notebooks clean
 
 setup: .venv/.ready
 
@@ -64,7 +64,12 @@ test: setup engines llama-server browser
 test-fast: setup
 	$(PYTEST) -m "not slow"
 
+real-bugs: setup .engines/vllm/.ready
+	$(BIN)/python -m benchmarks.releases.score
+	$(BIN)/python -m benchmarks.releases.in_vllm
+
 accuracy: setup engines
+	$(BIN)/python -m benchmarks.honest
 	$(BIN)/python -m benchmarks.accuracy --seed 1
 
 families: setup .engines/vllm/.ready

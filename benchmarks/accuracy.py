@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import random
 import sys
 import time
@@ -22,10 +23,10 @@ from benchmarks.engine_cases import engine_cases
 from benchmarks.format_cases import NAMES, file_off, format_cases, kernel_off, smallest_scale_error
 from benchmarks.formats import uncompiled
 from benchmarks.kinds import GAP, kind_cases
+from benchmarks.margins import Ratios, measured_in_full, ratios_of
 from benchmarks.models import prompts, variant
 from benchmarks.parts import Parts, change_output
 from workbench.base.text import percent
-from workbench.metrics.tolerances import MARGIN
 from workbench.runner.progress import listener
 
 TARGET = 0.99  # of the faults whose module can be proved
@@ -45,7 +46,7 @@ class Score:
     locatable: bool  # a fault whose module can be proved
     right_kind: bool
     right_explanation: bool | None
-    ratio: float  # error over max(yardstick, floor): the culprit's, or a healthy pair's largest
+    ratio: float  # error over expected rounding error: the culprit's, or a healthy pair's largest
     kl: float
     summary: str
 
@@ -74,14 +75,16 @@ def two_steps(built: Built) -> tuple[str, str | None]:
 
 def score(case: Case, with_two_steps: bool = True) -> Score:
     built = case.build()
-    with uncompiled() if case.name.startswith("format/") else nullcontext():
+    with (
+        uncompiled() if case.name.startswith("format/") else nullcontext(),
+        nullcontext(Ratios()) if case.kind else measured_in_full() as in_full,
+    ):
         result = wb.compare(built.a, built.b, **{"new_tokens": NEW_TOKENS, **built.options})
-    verdict, table = result.verdict, result.table.set_index("module")
+    verdict, ratios = result.verdict, ratios_of(result, in_full)
     named = {} if case.logic else first_flagged(result.trace_a, result.trace_b)
-    ratios = [MARGIN * table[f"added_{side}"] / table[f"allowed_{side}"] for side in "ab"]
     if case.kind is None:
         right = {WORKBENCH: verdict.status == "agree"} | {r: named[r] is None for r in named}
-        ratio = max(float(column.fillna(0).max()) for column in ratios)
+        ratio = max(ratios.values(), default=0.0)
     elif case.kind == GAP:
         right, ratio = {WORKBENCH: verdict.status != "agree"}, float("nan")
     else:
@@ -89,7 +92,8 @@ def score(case: Case, with_two_steps: bool = True) -> Score:
         right = {WORKBENCH: found and verdict.module == built.culprit}
         right |= {rule: named[rule] is not None and named[rule] == built.culprit for rule in named}
         by_replay = result.findings and result.findings[0].error and not result.findings[0].birth
-        ratio = float(ratios[1].get(built.culprit, 0)) if by_replay else float("nan")
+        is_proved_otherwise = right[WORKBENCH] and not by_replay
+        ratio = float("nan") if is_proved_otherwise else ratios.get(("b", str(built.culprit)), 0.0)
     if with_two_steps and not case.logic and not isinstance(built.a, wb.Trace):
         status, module = two_steps(built)
         alarmed = status in ("collapse", "diverge")
@@ -155,18 +159,18 @@ def tables(scores: list[Score]) -> str:
         lines.append(f"| {method} | {' | '.join(cells)} |")
     lines += [
         "",
-        "| Part | Right kind | Right explanation | Highest healthy ratio | Lowest caught ratio "
+        "| Part | Right kind | Right explanation | Highest healthy ratio | Lowest faulty ratio "
         "| Highest healthy KL, lossless |",
         "|---|---|---|---|---|---|",
     ]
     for part, group in groups.items():
         faults, healthy = [s for s in group if s.locatable], [s for s in group if s.healthy]
-        caught = [s.ratio for s in faults if s.right[WORKBENCH] and s.ratio > MARGIN]
+        ratios = [s.ratio for s in faults if not math.isnan(s.ratio)]
         cells = [
             _share(s.right_kind for s in faults),
             _share(s.right_explanation for s in faults),
-            f"{max((s.ratio for s in healthy if s.model != 'kinds'), default=0):.2f}",
-            f"{min(caught, default=0):.1f}",
+            f"{max((s.ratio for s in healthy), default=0):.2f}",
+            f"{min(ratios, default=0):.1f}",
             f"{max((s.kl for s in healthy if 'fp8' not in s.name), default=0):.3f}",
         ]
         lines.append(f"| {part} | {' | '.join(cells)} |")

@@ -1,7 +1,7 @@
 """Audit a tiny model of every text family that vLLM and transformers share: `make families`.
 
 A family passes if a healthy run in vLLM agrees, and each planted fault is named exactly: a scaled
-linear layer (`faulty`), and in a mixture one scaled expert (`expert`). vLLM runs on a CPU, with
+linear layer (`faulty`), and in an MoE one scaled expert (`expert`). vLLM runs on a CPU, with
 stand-ins.
 """
 

@@ -148,8 +148,8 @@ def _settings(family: str) -> dict[str, Any]:
     return settings | {"num_hidden_layers": depth} | _OWN.get(family, {})
 
 
-def write_checkpoint(family: str, folder: Path) -> None:
-    model = tiny_model(family, **_settings(family))
+def write_checkpoint(family: str, folder: Path, **settings: Any) -> None:
+    model = tiny_model(family, **_settings(family) | settings)
     if family == "axk1":  # the makers store this norm for dense layers too, and vLLM requires it
         model.model.layers[0].mlp.post_mlp_layernorm = torch.nn.RMSNorm(model.config.hidden_size)
     generator = torch.Generator().manual_seed(0)

@@ -25,16 +25,16 @@ from workbench.engines.spec import specs
 
 # Wide enough for Marlin's tiles, FP8's blocks and CUDA's attention kernels, on two ranks too.
 SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128}
-_MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
 FAMILIES: dict[str, dict[str, Any]] = {
-    "qwen3_moe": _MIXTURE | {"num_experts": 8, "norm_topk_prob": True},
+    "qwen3_moe": _MOE | {"num_experts": 8, "norm_topk_prob": True},
     "gpt_oss": {
         "head_dim": 64,
         "intermediate_size": 256,
         "sliding_window": 16,
         "max_position_embeddings": 131072,
     },
-    "deepseek_v3": _MIXTURE
+    "deepseek_v3": _MOE
     | {
         "n_routed_experts": 8,
         "n_group": 2,
@@ -51,7 +51,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 4,
         "head_dim": None,
     },
-    "qwen3_next": _MIXTURE
+    "qwen3_next": _MOE
     | {
         "shared_expert_intermediate_size": 256,
         "layer_types": ["linear_attention", "full_attention"],

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import workbench as wb
-from benchmarks.baselines import FIXED, first_flagged, first_past_one_tolerance
+from benchmarks.baselines import FIXED, RULES, first_flagged, first_past_one_tolerance
 from benchmarks.releases.bugs import BUGS, HEALTHY, Bug
 from benchmarks.releases.runs import SAME_LOGITS, Run, distance, perform
 from workbench.runner.progress import listener
+from workbench.trace.schema import is_within
 
 WORKBENCH = "The workbench"
 
@@ -27,12 +28,15 @@ class Score:
     causes: tuple[str, ...]
 
     def is_exact(self, method: str = WORKBENCH) -> bool:
-        return self.bug is not None and self.named[method] in self.bug.modules.split()
+        """A plain rule sees only outputs, so it may name a child of the module too."""
+        named, modules = self.named[method], self.bug.modules if self.bug else []
+        is_near = method in RULES and named and any(is_within(named, one) for one in modules)
+        return named in modules or bool(is_near)
 
     @property
     def cause(self) -> bool | None:
         """None if it names none."""
-        true = self.bug.causes.split() if self.bug else []
+        true = self.bug.causes if self.bug else []
         return (self.is_exact() and {*self.causes} <= {*true}) if self.causes else None
 
     @property
@@ -49,7 +53,7 @@ def truth_runs(run: Run) -> list[Run]:
 
 def score(run: Run, bug: Bug | None, root: Path) -> Score:
     differs = not distance(truth_runs(run)[1], root) <= SAME_LOGITS
-    assert differs == (bug is not None), f"the logits of {run} contradict bugs.py"
+    assert differs == (bug is not None), f"the logits of {run} contradict the lists"
     result = wb.audit(run.folder(root) / "trace.zip", model=run.checkpoint(root))
     verdict, is_blamed = result.verdict, result.verdict.status in ("diverge", "collapse")
     named = {WORKBENCH: verdict.module if is_blamed else None}
@@ -98,6 +102,10 @@ def all_cases() -> list[tuple[Run, Bug | None]]:
     return [*((bug.run, bug) for bug in bugs), *((run, None) for run in HEALTHY)]
 
 
+def _part(bug: Bug | None) -> str:
+    return "healthy" if bug is None else "held out" if bug.held_out else "fit"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="cases whose name has any of these")
@@ -107,7 +115,7 @@ def main() -> None:
     cases = [
         (run, bug)
         for run, bug in all_cases()
-        if any(text in f"{'bug' if bug else 'healthy'} {run}" for text in args.only)
+        if any(text in f"{_part(bug)} {run}" for text in args.only)
     ]
     with tempfile.TemporaryDirectory() as folder:
         root, scores = args.keep or Path(folder), []

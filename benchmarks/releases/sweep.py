@@ -1,7 +1,7 @@
 """Look for real bugs: `python -m benchmarks.releases.sweep [RELEASE ...]`.
 
 It prints how far each release's logits are from the installed one's, for every variant that both
-can run. What differs is a candidate for bugs.py, once the two releases' sources show why.
+can run. What differs is a candidate for bugs.yml, once the two releases' sources show why.
 """
 
 from __future__ import annotations
