@@ -17,7 +17,7 @@ FINDS = {
     "04": ["act-order ignored"],
     "05": ["emulation"],
     "06": ["c_attn.g_idx"],
-    "07": ["precision in B", "planted fault: sums in 16 bits"],
+    "07": ["behaves as if `attn_logit_softcapping` were unset", "planted fault: sums in 16 bits"],
     "08": ["tensor(True), tensor(False)"],
     "09": ["Improvement: leave 12 of 210", "Run in the side's own engine", "dynamic = {"],
     "10": ["sent to expert 6, on rank 1, are wrong"],

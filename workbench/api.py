@@ -320,7 +320,7 @@ def bisect(
     tokenizer: TokenizerLike = None,
     **options: Any,
 ) -> Bisection:
-    """Take the broken side back towards the sound one, a setting at a time, and keep each change
+    """Take the broken side back towards the good one, a setting at a time, and keep each change
     under which it stays broken in the same way. What cannot be taken back is the cause.
     """
     sides = read_sides([a, b], model, tokenizer)

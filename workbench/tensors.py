@@ -18,7 +18,7 @@ from workbench.metrics.breakdown import Breakdown, Errors, break_down, over_toke
 from workbench.metrics.divergence import diverge, widen
 from workbench.metrics.findings import SIDES, SideName
 from workbench.metrics.heads import Heads, first_tensors, heads_of
-from workbench.metrics.routes import Mixture, mixture_of
+from workbench.metrics.routes import Moe, moe_of
 from workbench.runner.pair import whole_number
 from workbench.trace.schema import PRIMARY, Record
 from workbench.views.comparison import Comparison
@@ -120,12 +120,12 @@ class SiteTensors:
 
     @cached_property
     def reference_a(self) -> torch.Tensor:
-        """What the sound module gives on A's own inputs."""
+        """What the reference gives on A's own inputs."""
         return self._reference("a")
 
     @cached_property
     def reference_b(self) -> torch.Tensor:
-        """What the sound module gives on B's own inputs."""
+        """What the reference gives on B's own inputs."""
         return self._reference("b")
 
     @property
@@ -188,41 +188,41 @@ class SiteTensors:
         return _frame(Errors(errors.sums[:, int(self._numbers[row])]), heads.unit)
 
     def by_expert(self) -> pd.DataFrame:
-        """Of a mixture: `error` is that of the median token that both sides sent to the expert.
+        """Of an MoE: `error` is that of the median token that both sides sent to the expert.
 
         A token's output is the sum over its experts, so a wrong one raises others' `worst_error`.
         """
-        mixture = self._mixture
-        median, worst = mixture.by_expert()
+        moe = self._moe
+        median, worst = moe.by_expert()
         table = pd.DataFrame({"error": median, "worst_error": worst}).rename_axis("expert")
         for side in SIDES:
-            table[f"tokens_{side}"] = mixture.loads(side) if side in mixture.routes else np.nan
-        for side, ranks in mixture.ranks.items():
+            table[f"tokens_{side}"] = moe.loads(side) if side in moe.routes else np.nan
+        for side, ranks in moe.ranks.items():
             table[f"rank_{side}"] = pd.Series(ranks)
         return table
 
     def routes(self, every: bool = False) -> pd.DataFrame:
         """The rows of `tokens` that B sent to other experts than A; with `every`, all of them."""
-        mixture = self._mixture
-        if len(mixture.routes) < len(SIDES) and not every:
+        moe = self._moe
+        if len(moe.routes) < len(SIDES) and not every:
             raise UsageError(
-                f"Only {next(iter(mixture.routes)).upper()} recorded its routes, so none can be "
+                f"Only {next(iter(moe.routes)).upper()} recorded its routes, so none can be "
                 "compared. routes(every=True) lists them."
             )
-        table = pd.DataFrame({"error": mixture.errors}, index=mixture.numbers)
-        table["changed"] = mixture.changed if len(mixture.routes) == len(SIDES) else None
+        table = pd.DataFrame({"error": moe.errors}, index=moe.numbers)
+        table["changed"] = moe.changed if len(moe.routes) == len(SIDES) else None
         for field in ("experts", "weights"):
             for side in SIDES:
-                rows = getattr(mixture.routes.get(side), field, None)
+                rows = getattr(moe.routes.get(side), field, None)
                 table[f"{field}_{side}"] = None if rows is None else list(map(tuple, rows.tolist()))
-        return self.tokens.join(table if every else table[mixture.changed], "token", "inner")
+        return self.tokens.join(table if every else table[moe.changed], "token", "inner")
 
     @cached_property
-    def _mixture(self) -> Mixture:
-        found = mixture_of(self._seen, self.module, self.call)
+    def _moe(self) -> Moe:
+        found = moe_of(self._seen, self.module, self.call)
         if found is None:
             raise UsageError(
-                f"No routes were recorded at {module_name(self.module)}. Ask for a mixture's "
+                f"No routes were recorded at {module_name(self.module)}. Ask for an MoE's "
                 "experts, or the module around them."
             )
         return found

@@ -281,7 +281,7 @@ def test_what_an_engine_cannot_take(written, name, config, words):
 
 
 def test_expert_parallelism_leaves_experts_whole(tmp_path):
-    def mixture(width):
+    def moe(width):
         tiny_model("mixtral", num_hidden_layers=2, intermediate_size=width).save_pretrained(
             tmp_path
         )
@@ -296,7 +296,7 @@ def test_expert_parallelism_leaves_experts_whole(tmp_path):
 
     split = "engine=vllm,tp=4"
     whole = f"{split},arg.enable_expert_parallel=true"
-    assert found(check(mixture(192), split), "error", "cuts a group of 64")
+    assert found(check(moe(192), split), "error", "cuts a group of 64")
     assert found(check(tmp_path, "engine=vllm,tp=2"), "warning", "regroups by 32")
     assert check(tmp_path, whole).findings == ()
     assert check(tmp_path, "vllm serve m -tp 4 --enable-expert-parallel").findings == ()

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def outcomes(folder, capsys):
-    """The script's status, and its word on the sound module, the side's weights and the trace."""
+    """The script's status, and its word on the reference, the side's weights and the trace."""
     capsys.readouterr()
     status = runpy.run_path(str(folder / "reproduce.py"))["main"]()
     return status, [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:]]

@@ -1,12 +1,14 @@
-"""A mixture's routes and its error by expert. All faults are planted."""
+"""An MoE's routes and its error by expert. All faults are planted."""
 
 import numpy as np
 import pytest
 import torch
 
 import workbench as wb
+from benchmarks.kinds import pair
 from benchmarks.models import base, prompts, variant
 from tests.browser import rerouted
+from tests.conftest import IDS
 
 MLP = "model.layers.1.mlp"
 EXPERTS = f"{MLP}.experts"
@@ -77,3 +79,26 @@ def test_one_sides_routes_and_the_parents_output_are_enough(level):
     assert every.experts_a.isna().all() and every.changed.isna().all()
     assert [2 in own for own in every.experts_b] == (every.error > 1e-3).tolist()
     assert not wb.compare(base("mixtral"), sides[1], **ask).site(MLP).routes().size
+
+
+def test_a_router_that_returns_other_things_is_judged_within_its_moe():
+    """As GPT-OSS's did: a weight for every expert and the indices, and no logits."""
+
+    def verdict(gain):
+        a, b = pair(torch.float32, "mixtral")
+        moe = b.get_submodule(MLP)
+        route = moe.gate.forward
+
+        def dense(x):
+            logits, weights, chosen = route(x)
+            return torch.zeros_like(logits).scatter(1, chosen, gain * weights), chosen
+
+        def forward(x):
+            weights, chosen = moe.gate(rows := x.flatten(0, 1))
+            return moe.experts(rows, chosen, weights.gather(1, chosen)).view_as(x)
+
+        moe.gate.forward, moe.forward = dense, forward
+        return wb.compare(a, b, prompts=IDS, new_tokens=2).verdict
+
+    assert verdict(1).status == "agree"
+    assert verdict(1.5).module == MLP

@@ -153,7 +153,7 @@ def test_progress_names_the_stage_the_layer_and_the_time_left(monkeypatch):
     token = progress.listener.set(lambda title, stage, *_: stages.append(f"{title}: {stage}"))
     wb.compare(model, model, prompts=IDS, new_tokens=2)
     progress.listener.reset(token)
-    assert {"A: recording, layer 2", "B: replaying, layer 1"} <= set(stages)
+    assert {"A: recording, layer 2", "Replay: replaying, layer 1"} <= set(stages)
     clock, times = progress.Clock(), iter([0, 30, 31])
     monkeypatch.setattr(progress, "time", type("Time", (), {"monotonic": times.__next__}))
     assert clock.text("B", "replaying, layer 0", 0, 80) == "B: replaying, layer 0"

@@ -39,7 +39,7 @@ def test_triage_names_the_trigger_and_the_module(fault, more, trigger, cure, tmp
     )
     assert cure in found.working and "--tensor-parallel-size" not in found.working
     outcomes = {start.command: start.outcome for start in found.starts}
-    assert outcomes[found.working] == "sound" and outcomes[found.failing].startswith("wrong")
+    assert outcomes[found.working] == "right" and outcomes[found.failing].startswith("wrong")
     page = result.to_html(tmp_path / "report.html", redact=True).read_text()
     for text in (page, result.to_markdown(), repr(result)):
         assert cure in text and "hunter2" not in text
@@ -63,7 +63,7 @@ def test_a_healthy_trained_model_agrees_in_one_start(cli, tmp_path):
     checks = {check["name"]: check for check in facts["checks"]}
     assert checks["Pinned replay of B"]["ran"]
     for condition in ("alone", "batching", "prefix_cache", "chunked_prefill"):
-        assert f"{condition}: sound" in checks["Logprobs of B"]["detail"]
+        assert f"{condition}: right" in checks["Logprobs of B"]["detail"]
 
 
 def test_drafts_and_batches_are_captured():

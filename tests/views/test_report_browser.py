@@ -117,7 +117,7 @@ def open_module(page, name):
     page.locator(".wb-x-table").get_by_text(name, exact=True).click()
 
 
-def test_a_mixture_shows_its_experts_and_the_routes_that_changed(opened, tmp_path):
+def test_an_moe_shows_its_experts_and_the_routes_that_changed(opened, tmp_path):
     result = browser.rerouted()
     first = result.site("model.layers.1.mlp").routes().iloc[0]
     with opened(path=result.to_html(tmp_path / "r.html")) as page:

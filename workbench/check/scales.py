@@ -29,7 +29,7 @@ def check_scales(tensors: Tensors, key: str, may_be_signed: bool = False) -> Pro
         yield "error", f"{key} is {'all zeros' if total > 1 else 'zero'}."
     elif zero:
         message = f"{key} holds {count(zero, 'zero')}, so the weights that it scales are lost."
-        yield "warning", f"{message} That is sound only if they were next to nothing."
+        yield "warning", f"{message} That is right only if they were next to nothing."
     message = f"{key} holds {count(negative, 'negative scale')}"
     if negative and not (may_be_signed and total > 1):
         yield "error", f"{message}, which no quantiser of this format writes."

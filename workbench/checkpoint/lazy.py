@@ -110,9 +110,11 @@ def tiles(shape: tuple[int, ...], elements: int = _TILE) -> list[slice]:
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """A float16 linear sums its products in float32 and rounds the sum once, on a GPU as on a CPU.
-    Most CPUs do that several times faster from operands that are already upcast.
+    Most CPUs do that several times faster from operands that are already upcast. Where
+    operations are being listed, those casts would pass for the model's own.
     """
-    if x.is_cpu and x.dtype == torch.float16 and x.shape[:-1].numel() > _FEW_ROWS:
+    is_slow = x.is_cpu and x.dtype == torch.float16 and x.shape[:-1].numel() > _FEW_ROWS
+    if is_slow and not torch._C._len_torch_dispatch_stack():
         wide = None if bias is None else bias.float()
         return nn.functional.linear(x.float(), weight.float(), wide).half()
     return nn.functional.linear(x, weight, bias)

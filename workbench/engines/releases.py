@@ -29,7 +29,7 @@ lines = [f"import site; site.addsitedir({path!r})" for path in lent]
 
 def release_python(release: str, base: str) -> str:
     """An interpreter like `base` that imports this release. pip installs it at the first use."""
-    name = hashlib.sha256(os.path.abspath(base).encode()).hexdigest()[:12]
+    name = hashlib.sha256(bytes(Path(base).parent.resolve())).hexdigest()[:12]
     folder = cache_home() / "releases" / f"transformers-{release}-{name}"
     python, ready = folder / "bin" / "python", folder / ".ready"
     if not (ready.exists() and python.exists()):

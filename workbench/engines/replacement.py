@@ -1,4 +1,4 @@
-"""A sound model to borrow modules from, built inside a worker from a checkpoint."""
+"""A reference model to borrow modules from, built inside a worker from a checkpoint."""
 
 from __future__ import annotations
 

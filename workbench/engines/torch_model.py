@@ -45,7 +45,7 @@ from workbench.recorder.tokenizers import Tokenizer
 from workbench.trace.schema import TRAINING_MODE, Model
 from workbench.trace.spool import Spool
 
-# Given a task and this model's dtype, attention and device: a sound model to borrow modules from.
+# Given a task and this model's dtype, attention and device: a reference to borrow modules from.
 Replacements = Callable[[Task, torch.dtype, str, torch.device], nn.Module]
 FP8_LABEL = "emulation: the fp8 KV cache rounds keys and values in torch; no fp8 kernel ran"
 

@@ -30,6 +30,7 @@ from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows
 from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import Finding
+from workbench.replay.blocks import SharedStateError
 from workbench.replay.faults import as_sharding
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Pair
@@ -55,8 +56,12 @@ def with_causes(judged: Judged, findings: list[Finding]) -> list[Finding]:
                 own[errors.module] = index
     with replay.showing("explaining"):
         for name, index in own.items():
-            thorough = name == next(iter(own))
-            findings[index] = _with_cause(replay, judged.errors[name], findings[index], thorough)
+            asked = (replay, judged.errors[name], findings[index], name == next(iter(own)))
+            try:
+                findings[index] = _with_cause(*asked)
+            except SharedStateError:  # as under another attention back end than the replay's
+                replay.run_whole()
+                findings[index] = _with_cause(*asked)
     first = next((findings[index] for index in own.values()), None)
     return [_like_the_first(f, first) for f in findings] if first and first.causes else findings
 

@@ -7,10 +7,12 @@ it reproduces the output.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
+from itertools import product
 from operator import or_
 
 import torch
@@ -56,10 +58,14 @@ def _turning(knob: str, by: float, model: nn.Module, at: str) -> AbstractContext
     return turned(model.get_submodule(at), knob, by)
 
 
-def onset_of(replay: Replay, errors: ModuleErrors) -> int | None:
-    """The first wrong position of any prompt, if some before it are right."""
+def onset_of(replay: Replay, errors: ModuleErrors, padded: bool = False) -> int | None:
+    """The first wrong position of any prompt, if some before it are right. A cache counts the
+    padding too.
+    """
+    steps = (step.streams["decoder"] for step in replay.trace.manifest.steps if padded)
+    pads = Counter(n for rows in steps for n, is_pad in zip(rows.prompt, rows.padding) if is_pad)
     positions = [
-        tokens.position[row]
+        tokens.position[row] + pads[tokens.prompt[row]]
         for measured in like_the_first_fault(errors)
         if measured.measure != "systematic" and (tokens := replay.trace.rows(measured.record))
         for row in errors.wrong_rows(measured).tolist()
@@ -200,12 +206,14 @@ class ConfigFit:
         double it changes no token before that.
         """
         trials, before = self._trials, self._trials.base.errors <= self._errors.allowed()
-        for key, value in self._keys.read.items():
-            if type(value) is int and self._onset and value - self._onset in (0, 1):
+        onsets = (self._onset, onset_of(self._replay, self._errors, padded=True))
+        for onset, (key, value) in product(onsets, self._keys.read.items()):
+            if type(value) is int and onset and value - onset in (0, 1):
                 doubled = trials.outcome(Change({key: 2 * value}))
                 if doubled and bool(torch.all(doubled.errors[before] <= self._errors.allowed())):
                     name = ".".join(key)
-                    when = "after" if value == self._onset else "on reaching"
-                    sentence = f"The error begins {when} {value} tokens, the config's `{name}`"
+                    when = "after" if value == onset else "on reaching"
+                    what = "tokens" if onset == self._onset else "tokens with the padding"
+                    sentence = f"The error begins {when} {value} {what}, the config's `{name}`"
                     return Explanation("arithmetic", sentence, causes=(name,))
         return None

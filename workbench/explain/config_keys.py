@@ -115,7 +115,7 @@ def _acts_within(name: str, trials: Trials, module: nn.Module) -> bool:
 
 @cache
 def _defaults(kind: Callable[[], object]) -> dict[Key, object]:
-    with suppress(Exception):  # a config that is made of others may have none
+    with suppress(Exception), quiet_transformers():  # a config made of others may have none
         return flattened(kind())
     return {}
 

@@ -1,4 +1,4 @@
-"""Name the expert of a mixture whose tokens, and no others, are wrong."""
+"""Name the expert of an MoE whose tokens, and no others, are wrong."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from workbench.replay.replay import Replay
 
 
 def bad_expert(replay: Replay, errors: ModuleErrors) -> Explanation | None:
-    """Where the experts have no output of their own, the mixture around them is what is judged."""
+    """Where the experts have no output of their own, the MoE around them is what is judged."""
     trace, routes, wrong = replay.trace, [], []
     names = (errors.module, f"{errors.module}.experts")
     given = (r for r in trace.records() if r.module in names and r.io == "in")

@@ -1,4 +1,6 @@
-"""Add kinds, causes and operations to the findings. None of it can change the status."""
+"""Add kinds, causes and operations to the findings. A cause accuses no module, but it may settle
+which side is wrong.
+"""
 
 from __future__ import annotations
 

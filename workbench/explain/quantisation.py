@@ -68,7 +68,7 @@ def quantisation_cost(reference: Reference) -> dict[str, float]:
 
 
 def _routed(trace: Trace, experts: str) -> list[torch.Tensor | None]:
-    """The first rows that entered a mixture's experts, with their routes and weights."""
+    """The first rows that entered an MoE's experts, with their routes and weights."""
     values = [trace.whole(record)[:_MOST_ROWS] for record in Ahead(trace).inputs(experts, 0, 3)]
     return [x.float() if x.is_floating_point() else x for x in values]
 

@@ -64,7 +64,7 @@ def main(device: str = "cpu") -> int:
     saved = load_file(HERE / "output.safetensors")
     dtype = getattr(torch, case["dtype"])
     outputs = {
-        "the sound module, here, in float32": run(case, torch.float32, False, device),
+        "the reference, here, in float32": run(case, torch.float32, False, device),
         f"with the side's weights, here, in {case['dtype']}": run(case, dtype, True, device),
         "the output that was recorded": saved["recorded"],
     }

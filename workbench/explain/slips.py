@@ -120,10 +120,14 @@ def _paired(
 
 
 def _attending(slip: Attend, model: nn.Module, at: str) -> AbstractContextManager[object]:
-    """`slip` gets the attention function, and then its arguments."""
+    """`slip` gets the attention function, and then its arguments, with the mask by position."""
+
+    def call(attend: Attend, *args: Any, **more: Any) -> Any:
+        mask = [more.pop("attention_mask")] if "attention_mask" in more else []
+        return slip(attend, *args, *mask, **more)
 
     def table(functions: Any) -> object:
-        return SimpleNamespace(get_interface=lambda *x: partial(slip, functions.get_interface(*x)))
+        return SimpleNamespace(get_interface=lambda *x: partial(call, functions.get_interface(*x)))
 
     return _with_global(_FUNCTIONS, table, model, at)
 

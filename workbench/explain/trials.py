@@ -23,9 +23,7 @@ Key = tuple[str, ...]  # of a config, with the keys around it first
 Patch = Callable[[nn.Module, str], AbstractContextManager[object]]  # of a model, at one module
 REMOVED = object()  # in place of a value, within a dictionary
 _LATER_STEPS = 16  # after the first wrong one
-_PROBE = 0.05  # the first step of a fit
 _MOST_STEPS = 10  # of a fit
-_LONGEST_STEP = 2.0
 
 
 @dataclass(frozen=True)
@@ -168,7 +166,7 @@ class Trials:
 
     def fit(self, change: Callable[[float], Change], start: Outcome) -> tuple[float, Outcome]:
         """Least squares over one number, by secants. At zero the change gives `start`."""
-        best, at = (0.0, start), _PROBE
+        best, at = (0.0, start), t.FIT_STEPS[0]
         for turn in range(_MOST_STEPS):
             if (outcome := self.outcome(change(at))) is None:
                 break
@@ -178,7 +176,7 @@ class Trials:
             if abs(along) < (t.UNBIASED if turn == 0 else 1 / t.CANCELS):
                 break
             step = -along * float(best[1].left.norm() / slope.norm())
-            at = best[0] + max(-_LONGEST_STEP, min(step, _LONGEST_STEP))
+            at = best[0] + math.copysign(min(abs(step), t.FIT_STEPS[1]), step)
         return best
 
 

@@ -229,7 +229,7 @@ def _roundings(
         return [replace(plain, scale=scale, zero=zero) for scale in (*own, max(every + own))]
     if how.group_size:
         return [plain, replace(plain, power_of_two=True)]
-    # Whichever is declared, some kernels have only the other. So has a mixture in torch code.
+    # Whichever is declared, some kernels have only the other. So has an MoE in torch code.
     both = [plain, replace(plain, group=TENSOR)]
     return both[::-1] if how.strategy == "tensor" else both
 

@@ -75,7 +75,7 @@ def one_scale(optional: bool = False) -> Part:
 
 @dataclass(frozen=True)
 class Reading:
-    """One sound way for a kernel to compute with a weight. Which it takes depends on the GPU."""
+    """One valid way for a kernel to compute with a weight. Which it takes depends on the GPU."""
 
     inputs: InputRounding | None = None
     weights: Callable[[torch.Tensor], torch.Tensor] | None = None  # a second rounding, on loading

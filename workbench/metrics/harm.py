@@ -130,7 +130,7 @@ def _worst_part(
 
 
 def rerouted(alignment: Alignment) -> np.ndarray:
-    """For each token, whether any mixture sent it to other experts in B than in A."""
+    """For each token, whether any MoE sent it to other experts in B than in A."""
     changed = np.zeros(len(alignment.tokens), dtype=bool)
     places: dict[object, tuple[list[Record], list[Record]]] = {}
     for side, trace in enumerate((alignment.a, alignment.b)):

@@ -87,7 +87,7 @@ def find_nonfinite(ours: Ranges, theirs: Ranges, side: SideName) -> NonFinite:
 
 def _origin(ours: Ranges, theirs: Ranges, side: SideName, record: Record, row: int) -> Finding:
     extent, limit = ours.of(record), limits(record.ran_in).max
-    # Only float16 is narrow enough for a sound model to overflow on the way to a NaN.
+    # Only float16 is narrow enough for a healthy model to overflow on the way to a NaN.
     overflow = record.ran_in == "float16" or extent.inf > 0
     what = f"is the first to give {'inf' if extent.inf else 'NaN'}, from finite inputs"
     finding = at_row(ours.trace, side, record, row, "overflow" if overflow else "arithmetic", what)

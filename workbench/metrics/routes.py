@@ -1,4 +1,4 @@
-"""A mixture's routes on both sides, and the error of its output by expert."""
+"""An MoE's routes on both sides, and the error of its output by expert."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from workbench.metrics.observation import Observation
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Record
 
-_CHOICES, _WEIGHTS = "1", "2"  # among the inputs of a mixture's experts
+_CHOICES, _WEIGHTS = "1", "2"  # among the inputs of an MoE's experts
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Routes:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class Moe:
     numbers: np.ndarray  # of the aligned tokens that the other arrays have a row for
     routes: dict[SideName, Routes]  # of the sides that recorded them
     errors: np.ndarray  # of each token's output; NaN where the sides have none in common
@@ -83,8 +83,8 @@ def _errors(seen: Observation, modules: list[str], call: int) -> np.ndarray:
     return np.full(len(seen.alignment.tokens), np.nan)
 
 
-def mixture_of(seen: Observation, module: str, call: int = 0) -> Mixture | None:
-    """Of a mixture's experts, or of the module around them. None if no side recorded routes."""
+def moe_of(seen: Observation, module: str, call: int = 0) -> Moe | None:
+    """Of an MoE's experts, or of the module around them. None if no side recorded routes."""
     given = {s: found for s, trace in seen.traces.items() if (found := _given(trace, module, call))}
     read = {s: seen.alignment.rows_of(seen.traces[s], own[0]) for s, own in given.items()}
     each = [numbers for numbers, _ in read.values()]
@@ -106,4 +106,4 @@ def mixture_of(seen: Observation, module: str, call: int = 0) -> Mixture | None:
         outputs += [holder.parent or ""]
     declared = dimension(seen.b.manifest.model.config, "experts") or 1
     count = max(declared, *(int(own.experts.max()) + 1 for own in routes.values()))
-    return Mixture(numbers, routes, _errors(seen, outputs, call)[numbers], count, ranks)
+    return Moe(numbers, routes, _errors(seen, outputs, call)[numbers], count, ranks)

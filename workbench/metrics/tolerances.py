@@ -147,6 +147,7 @@ SCATTER = 0.5
 # Explanations. None of these can change a status.
 LEFT_OVER = 0.35  # of the error, at most, once an explanation is applied
 MOST_LEFT_OVER = 0.7  # the same, where the fault is no larger than the rounding that is left
+FIT_STEPS = (0.05, 2.0)  # the first and the longest, in the logarithm of a number that is fitted
 REPRODUCED = 0.5  # the same, for a rerun in fewer bits, which rounds differently
 REGRESSED = 0.2  # the same, for a fit to a few input channels, which has more freedom
 FEWEST_ROWS = 4  # to fit anything with a free value per channel

@@ -11,7 +11,7 @@ from workbench.trace.schema import ROOT, Module, block_of, is_within
 
 
 def hookable(model: nn.Module) -> dict[str, nn.Module]:
-    """Every module but the insides of a mixture's experts, whose rows depend on the routing."""
+    """Every module but the insides of an MoE's experts, whose rows depend on the routing."""
     named = ((uncompiled(name), module) for name, module in model.named_modules())
     return {n: m for n, m in named if "experts" not in n.split(".")[:-1]}
 

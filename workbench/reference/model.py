@@ -1,4 +1,4 @@
-"""The sound model that a side is judged against: A's architecture, and A's weights."""
+"""The reference that a side is judged against: A's architecture, and A's weights."""
 
 from __future__ import annotations
 
@@ -238,7 +238,7 @@ class Reference:
         exact: bool = False,
         variant: nn.Module | None = None,
     ) -> LazyModel:
-        """A fresh sound model. One that lacks the attention backend uses its own eager code.
+        """A fresh reference model. One that lacks the attention backend uses its own eager code.
 
         Some models ask for certain weights to stay in float32. They do if the side kept them so,
         or with `as_loaded`. It rounds its inputs where the side's kernels do, unless `exact`.

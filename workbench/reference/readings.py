@@ -1,4 +1,4 @@
-"""Which sound reading of a quantised weight each kernel takes. The trace shows it.
+"""Which valid reading of a quantised weight each kernel takes. The trace shows it.
 
 Whether a kernel quantises its inputs, and how, depends on the GPU. So each way is tried on a few
 recorded rows and outputs, and the nearest becomes part of the reference.

@@ -30,7 +30,7 @@ from workbench.engines.stepping import restoring_rope
 from workbench.metrics.align import row_count, row_width
 from workbench.recorder.layout import token_axes
 from workbench.recorder.operations import OperationWatcher
-from workbench.recorder.slots import Visit, is_activation, map_arguments, map_tensors
+from workbench.recorder.slots import Visit, is_activation, map_arguments, map_tensors, tensors_of
 from workbench.reference.ahead import Ahead, Forward
 from workbench.replay.moe import Selections
 from workbench.trace.reader import Key, Trace
@@ -65,6 +65,7 @@ class Pinning:
     unpinned: Collection[Place] = ()  # here the reference's own values flow on, and are visited
     jitter: float = 0.0  # relative noise on each pinned value
     seed: int = 0
+    blanks_padding: bool = False  # padded rows are pinned to zero
     selections: Selections | None = None
     focus: Focus | None = None  # attention computes only these queries
     watch: Collection[str] = ()  # modules whose operations to list
@@ -229,9 +230,18 @@ class Pins:
         return args, kwargs
 
     def _leave(self, name: str, module: nn.Module, args: object, output: object) -> Any:
-        pinned = self._pin(self._open[-1], "out", partial(map_tensors, output))
+        if not self._has_other_outputs(call := self._open[-1], output):
+            output = self._pin(call, "out", partial(map_tensors, output))
         self._open.pop()
-        return pinned
+        return output
+
+    def _has_other_outputs(self, call: _Call, output: object) -> bool:
+        """Where one module has indices and the other values, their outputs do not mean the same."""
+        return isinstance(output, tuple) and any(
+            record.is_float != tensor.is_floating_point()
+            for slot, tensor in tensors_of(output)
+            if (record := self.record(call.name, call.number, "out", slot))
+        )
 
     def _pin(self, call: _Call, io: str, walk: Callable[[Visit], Any]) -> Any:
         pairs: list[Pair] = []
@@ -311,6 +321,10 @@ class Pins:
             own = torch.zeros_like(value) if computed is None else computed.cpu()
             keep = value.isfinite() | (value.isneginf() & own.isneginf())
             value = torch.where(keep, value, own.nan_to_num(0.0, 0.0, 0.0))
+        if self.asked.blanks_padding and record.is_float and record.axes == (0, 1):
+            rows = self._trace.rows(record)
+            padding = torch.tensor(rows.padding if rows else [False])
+            value = value.reshape(len(padding), -1).where(~padding[:, None], 0).view(value.shape)
         value = self._jittered(value).to(self.lazy.device)
         value.pinned_as = (record.stored, value._version)  # type: ignore[attr-defined]
         self.watcher.paused = paused

@@ -85,7 +85,13 @@ class _Study:
         self.remeasured = self._measured_on(calls, suspects)
         if self._routes and self._routes.choices and any(s.faulty for s in self.remeasured):
             tipped = replace(self._asked, selections=Selections(tip=replay.measure.u))
-            self.remeasured = self._measured_on(_nearer(calls, replay.expected(tipped)), suspects)
+            calls = _nearer(calls, replay.expected(tipped))
+            self.remeasured = self._measured_on(calls, suspects)
+        if any(s.faulty and _errs_only_beside_padding(replay, s) for s in self.remeasured):
+            # One model clears its padded rows before a linear, and another after it. Pinning would
+            # then let those of the second into the first.
+            blank = replace(self._asked, blanks_padding=True, selections=replay.selections())
+            self.remeasured = self._measured_on(_nearer(calls, replay.expected(blank)), suspects)
 
     def _measured_on(self, calls: Calls, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
         """Integers keep their first measurement, which alone saw other modules' router scores."""
@@ -203,6 +209,15 @@ class _Study:
         return [*wrong, *tied]
 
 
+def _errs_only_beside_padding(replay: Replay, errors: ModuleErrors) -> bool:
+    first = errors.first_fault()[0]
+    rows = replay.trace.rows(first.record)
+    if rows is None or replay.trace.modules[errors.module].leaf:
+        return False
+    padded = {prompt for prompt, is_padding in zip(rows.prompt, rows.padding) if is_padding}
+    return {rows.prompt[row] for row in errors.wrong_rows(first).tolist()} <= padded
+
+
 def _with(suspects: list[ModuleErrors], rounding: Mapping[str, Rounding]) -> list[ModuleErrors]:
     return [replace(one, rounding=dict(rounding.get(one.module, {}))) for one in suspects]
 
@@ -216,11 +231,11 @@ def _excused(measured: Measured, allowed: torch.Tensor | None, floor: float) -> 
     return replace(measured, errors=errors, worst=float(errors.max()))
 
 
-def _nearer(calls: Calls, tipped: Calls) -> Calls:
-    """Where the routes were not recorded, a token with a tie is held against the nearer of the two
-    outcomes. The runs are the same for every other token.
+def _nearer(calls: Calls, second: Calls) -> Calls:
+    """Each token is held against the nearer of two runs that are both right, as those are in which
+    a tie between routes that were not recorded falls either way.
     """
-    others = {pair.record.key: pair.computed for pairs in tipped for pair in pairs}
+    others = {pair.record.key: pair.computed for pairs in second for pair in pairs}
 
     def nearer(pair: Pair) -> Pair:
         other, axes = others.get(pair.record.key, pair.computed), pair.record.axes

@@ -1,6 +1,6 @@
 """A float32 model in which each quantised module can be switched to its dense original.
 
-Modules are black boxes here, so every format and a mixture's experts are served alike. The weights
+Modules are black boxes here, so every format and an MoE's experts are served alike. The weights
 are held only if they fit with room to spare. Otherwise each pass reads them again, and a backward
 pass keeps those of one module at a time.
 """

@@ -76,7 +76,7 @@ class Cure:
         if self.side.trace is not None:
             return f"{self.name.upper()} is a saved trace, which cannot be run again"
         if seen.harm is None or getattr(seen.harm, f"nonfinite_{self.other}"):
-            return "the other side has no sound logits to measure a cure against"
+            return "the other side has no usable logits to measure a cure against"
         return None
 
     def switches(self) -> list[Change]:

@@ -233,6 +233,6 @@ def _command(run: Run) -> str:
 
 def _outcome(run: Run) -> str:
     if run.fault is None:
-        return "sound" if run.audit and not run.audit.seen.b.failed else "sound by its logprobs"
+        return "right" if run.audit and not run.audit.seen.b.failed else "right by its logprobs"
     under = " or ".join(listing(some) for some in run.sets if some)
     return run.fault.value + f" under {under}" * bool(under)

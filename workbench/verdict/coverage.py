@@ -54,7 +54,7 @@ def checks_of(checked: Checked) -> list[Check]:
             checks.append(Check(f"{side.upper()} without hooks", True, detail))
     for side, scored in checked.scored.items():
         outcomes = (
-            f"{' + '.join(conditions) or 'alone'}: {'sound' if is_sound else 'WRONG'}"
+            f"{' + '.join(conditions) or 'alone'}: {'right' if is_sound else 'WRONG'}"
             for conditions, is_sound in scored.outcomes.items()
         )
         checks.append(Check(f"Logprobs of {side.upper()}", True, "; ".join(outcomes)))

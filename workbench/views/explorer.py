@@ -23,7 +23,7 @@ from workbench.metrics.dtypes import compute_dtype, limits
 from workbench.metrics.findings import SIDES
 from workbench.metrics.heads import first_tensors
 from workbench.metrics.observation import Site
-from workbench.metrics.routes import Mixture, mixture_of
+from workbench.metrics.routes import Moe, moe_of
 from workbench.metrics.tokens import token_texts
 from workbench.metrics.tolerances import COLLAPSE_KL
 from workbench.trace.schema import Operation
@@ -230,8 +230,8 @@ class Explorer:
                 "bad": np.flatnonzero(heads.nonfinite).tolist(),
                 "map": encoded(found.by_head.error[self.shown]),
             }
-        if mixture := mixture_of(self.seen, name):
-            data["mixture"] = self._mixture(mixture)
+        if moe := moe_of(self.seen, name):
+            data["moe"] = self._moe(moe)
         if max(trace.manifest.ranks for trace in self.seen.traces.values()) > 1:
             data["ranks"] = self._plain(
                 [
@@ -247,26 +247,26 @@ class Explorer:
             )
         return data
 
-    def _mixture(self, mixture: Mixture) -> Data:
-        (median, worst), sides = mixture.by_expert(), list(mixture.routes)
+    def _moe(self, moe: Moe) -> Data:
+        (median, worst), sides = moe.by_expert(), list(moe.routes)
         data = {
             "sides": sides,
             "median": encoded(median),
             "worst": encoded(worst),
-            "ranks": mixture.ranks,
-            "total": len(mixture.numbers),
-            "changed": int(mixture.changed.sum()),
+            "ranks": moe.ranks,
+            "total": len(moe.numbers),
+            "changed": int(moe.changed.sum()),
         }
-        listed = np.flatnonzero(mixture.changed & np.isin(mixture.numbers, self.shown))
+        listed = np.flatnonzero(moe.changed & np.isin(moe.numbers, self.shown))
         rows = [
             [
-                int(np.searchsorted(self.shown, mixture.numbers[n])),
-                *(mixture.routes[side].experts[n].tolist() for side in sides),
-                float(mixture.errors[n]),
+                int(np.searchsorted(self.shown, moe.numbers[n])),
+                *(moe.routes[side].experts[n].tolist() for side in sides),
+                float(moe.errors[n]),
             ]
-            for n in np.sort(listed[np.argsort(-mixture.errors[listed])[:_MOST_ROUTES]])
+            for n in np.sort(listed[np.argsort(-moe.errors[listed])[:_MOST_ROUTES]])
         ]
-        return {**data, "loads": {s: mixture.loads(s) for s in sides}, "rows": self._plain(rows)}
+        return {**data, "loads": {s: moe.loads(s) for s in sides}, "rows": self._plain(rows)}
 
     def operations(self, every: Sequence[Operation], side: str, rerun: bool) -> Data:
         """Those of the first step that makes an inf or NaN, or else of the first."""

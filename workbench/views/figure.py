@@ -306,7 +306,7 @@ def _logprobs(axes: Axes, side: SideName, scored: Scored) -> None:
         left = starts[[scored.conditions[n] for n in answers].index(conditions)] - 0.5
         axes.axvline(left, color=MUTED, linewidth=0.8)
         axes.annotate(
-            safe(f"{wording.conditions_name(conditions)}: {'sound' if is_sound else 'WRONG'}"),
+            safe(f"{wording.conditions_name(conditions)}: {'right' if is_sound else 'WRONG'}"),
             (left, 1),
             (4, -2),
             xycoords=axes.get_xaxis_transform(),

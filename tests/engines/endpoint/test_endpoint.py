@@ -151,7 +151,7 @@ def test_other_weights_never_agree(serve, asked, replay):
     assert result.verdict.status in (("diverge", "collapse") if replay else ("inconclusive",))
 
 
-def test_a_stated_dtype_sets_the_yardstick(serve, asked):
+def test_a_stated_dtype_sets_the_tolerance(serve, asked):
     assert wb.audit(f"{serve().side},dtype=fp32", **asked).verdict.status == "diverge"
 
 

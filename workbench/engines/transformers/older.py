@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.base.errors import UsageError
 from workbench.engines.generation import Batch, Generator, Ids
 from workbench.engines.stepping import decode_rows, text_config
 from workbench.recorder.tap import KEEP_NAMES
@@ -43,7 +44,7 @@ class ThroughGenerate(Generator):
 
         def enter(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
             if tuple(kwargs["input_ids"].shape) != step.streams["decoder"].shape:
-                raise RuntimeError("This release's generate fed other tokens. Use cache=off.")
+                raise UsageError("This release keeps no cache for this model. Add cache=off.")
             before(step)
             return args, kwargs | {name: 0 for name in KEEP_NAMES if name in kwargs}
 
@@ -63,11 +64,12 @@ class ThroughGenerate(Generator):
             return torch.full_like(scores, -math.inf).scatter(1, only, 0.0)
 
         own = model.generation_config
+        kinds = (getattr(config, "cache_implementation", None) for config in (own, model.config))
         model.generation_config = type(own)(
             max_new_tokens=max(new_tokens, 1),
             pad_token_id=self._pad,
             eos_token_id=text_config(model).vocab_size,  # type: ignore[attr-defined]
-            cache_implementation=getattr(own, "cache_implementation", None),
+            cache_implementation=next(filter(None, kinds), None),
         )
         ids, padding = (torch.tensor(x).view(rows.shape) for x in (rows.token, rows.padding))
         try:

@@ -1,4 +1,4 @@
-// A mixture: its error by expert, and the tokens that B sent to other experts than A.
+// An MoE: its error by expert, and the tokens that B sent to other experts than A.
 import { COLOURS, curveChart } from "./charts.js";
 import { decode, number } from "./codes.js";
 import { element, grid, muted } from "./dom.js";
@@ -11,12 +11,12 @@ function expertName({ ranks }, expert) {
   return `expert ${expert}${held.length ? ` (${held.join(", ")})` : ""}`;
 }
 
-export function expertChart(view, mixture) {
-  const [median, worst] = [mixture.median, mixture.worst].map(decode);
+export function expertChart(view, moe) {
+  const [median, worst] = [moe.median, moe.worst].map(decode);
   if (median.every(Number.isNaN)) return null;
   const top = median.indexOf(Math.max(...median.filter((error) => error >= 0)));
   const loads = (expert) =>
-    Object.entries(mixture.loads).map(
+    Object.entries(moe.loads).map(
       ([side, own]) => `tokens in ${side.toUpperCase()}: ${own[expert]}`,
     );
   const size = median.length > 40 ? 4 : 6;
@@ -24,7 +24,7 @@ export function expertChart(view, mixture) {
     name: "experts",
     title: "Error by expert",
     key:
-      median[top] > view.data.calm && element("span", {}, `Highest: ${expertName(mixture, top)}`),
+      median[top] > view.data.calm && element("span", {}, `Highest: ${expertName(moe, top)}`),
     count: median.length,
     lines: [
       { label: "worst token", values: worst, dots: true, size: size - 2, colour: COLOURS.b },
@@ -34,7 +34,7 @@ export function expertChart(view, mixture) {
     bad: (expert) => worst[expert] === Infinity,
     tip: (expert) =>
       [
-        expertName(mixture, expert),
+        expertName(moe, expert),
         `median token: ${number(median[expert])}`,
         `worst token: ${number(worst[expert])}`,
         ...loads(expert),
@@ -65,11 +65,11 @@ function changedRoutes(view, { sides, changed, total, rows }) {
   ];
 }
 
-export function routePanel(view, mixture) {
+export function routePanel(view, moe) {
   return element(
     "figure",
     { className: "wb-x-routes" },
     element("figcaption", {}, element("b", {}, "Routes")),
-    changedRoutes(view, mixture),
+    changedRoutes(view, moe),
   );
 }

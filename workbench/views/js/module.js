@@ -127,7 +127,7 @@ function valueChart(view, { low, counts }) {
 
 function operationTable({ side, rerun, step, count, rows }) {
   if (!rows.length) return [muted("It ran no floating-point operation.")];
-  const how = rerun ? `as ${side} ran them` : `redone by a sound module on ${side}'s inputs`;
+  const how = rerun ? `as ${side} ran them` : `redone by the reference on ${side}'s inputs`;
   const cells = rows.map(([name, dtype, largest, bad, size, code, source]) => [
     ...[name, dtype, number(largest), String(bad), number(size)],
     element("code", { title: source }, code),
@@ -194,7 +194,7 @@ export function modulePanel(view) {
           include: [data.calm],
         }),
       ...(detail.heads ? headCharts(view, detail.heads, heads) : []),
-      detail.mixture && expertChart(view, detail.mixture),
+      detail.moe && expertChart(view, detail.moe),
       detail.channels && channelChart(view, detail.channels),
       detail.values?.counts[0].length > 0 && valueChart(view, detail.values),
     ].filter(Boolean);
@@ -235,7 +235,7 @@ export function modulePanel(view) {
     below.replaceChildren(
       box(
         "",
-        detail.mixture && routePanel(view, detail.mixture),
+        detail.moe && routePanel(view, detail.moe),
         operationPanel(view, index, detail),
         ranks && grid(["Side", "Rank", "Holds", "Largest", "inf or NaN", "Error against A"], ranks),
       ),

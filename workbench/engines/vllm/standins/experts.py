@@ -1,4 +1,4 @@
-"""The experts of an unquantised mixture, one at a time.
+"""The experts of an unquantised MoE, one at a time.
 
 vLLM's compiled CPU kernel has four gated activations and ignores `expert_map`. This one follows
 its Triton kernel, which most GPUs run: it rounds after each matmul and after the activation.

@@ -1,0 +1,62 @@
+"""Planted faults that are smaller than one token's rounding, and emulated kernels with none."""
+
+import pytest
+import torch
+
+import workbench as wb
+from benchmarks.honest import honest_result, sharp_model
+from benchmarks.kernels import modules_like, tiled_attention
+from benchmarks.kinds import BF16, long_prompt, twin
+from benchmarks.parts import change_attention
+from workbench.replay.systematic import proved_slope
+
+
+def test_a_slope_is_proved_only_beyond_its_uncertainty():
+    noise, direction = torch.randn(2, 200, 64, generator=torch.Generator().manual_seed(0))
+    assert proved_slope(noise, direction) == 0
+    assert 0.1 < proved_slope(noise + 0.2 * direction, direction) < 0.2
+    assert proved_slope((noise + 0.2 * direction)[:1], direction[:1]) == 0
+
+
+def scores_3_percent_large(model):
+    for attention in modules_like(model, "Attention"):
+        attention.scaling *= 1.03
+
+
+def one_expert_5_percent_large(model):
+    for experts in modules_like(model, "Experts"):
+        experts.forward = lambda x, routes, weights, own=experts.forward: own(
+            x, routes, weights * torch.where(routes == 1, 1.05, 1).to(x.dtype)
+        )
+
+
+def no_sinks_in_decode(model):
+    def core(sound, q, *rest, s_aux, **options):
+        return tiled_attention(sound, q, *rest, s_aux=s_aux if q.shape[2] > 1 else None, **options)
+
+    for attention in modules_like(model, "Attention"):
+        change_attention(attention, core)
+
+
+@pytest.mark.parametrize(
+    ("family", "plant", "module"),
+    [
+        ("llama", scores_3_percent_large, "self_attn"),
+        ("mixtral", one_expert_5_percent_large, "experts"),
+        ("gpt_oss", no_sinks_in_decode, "self_attn"),
+    ],
+)
+def test_a_small_systematic_fault_is_found_in_bfloat16(family, plant, module):
+    a = sharp_model(family, num_hidden_layers=2)
+    for name, weight in a.named_parameters():
+        weight += 3 * name.endswith("sinks")  # so that they take a few percent of the attention
+    plant(b := twin(a, BF16))
+    verdict = wb.compare(a, b, prompts=long_prompt(96)).verdict
+    assert (verdict.status, verdict.side) == ("diverge", "b") and verdict.module.endswith(module)
+
+
+@pytest.mark.parametrize(
+    ("family", "way"), [("qwen2", "bfloat16"), ("mixtral", "float16"), ("llama", "tf32")]
+)
+def test_the_arithmetic_of_gpu_kernels_agrees(family, way):
+    assert honest_result(family, way, seed=0).verdict.status == "agree"
