@@ -17,23 +17,19 @@ from workbench.result import Result
 Ratios = dict[tuple[str, str], float]  # by side and module: error over expected rounding error
 
 
-def _is_past_one(errors: ModuleErrors) -> bool:
-    return MARGIN * errors.excess > 1
-
-
 @contextmanager
 def measured_in_full() -> Iterator[Ratios]:
     """The replay measures a module's rounding error only until that clears it. Beside it, this
     takes every measurement of each module whose ratio is past 1. It changes no verdict.
     """
-    ratios, first_run = Ratios(), judge._measured
+    ratios, first_run, allowed = Ratios(), judge._measured, ModuleErrors.allowed
 
     def also_in_full(replay: Replay, *rest: Any) -> list[ModuleErrors]:
         found = first_run(replay, *rest)
-        with patch.object(ModuleErrors, "faulty", property(_is_past_one)):
-            for one in with_tolerances(replay, list(filter(_is_past_one, found))):
+        with patch.object(ModuleErrors, "allowed", lambda *args: allowed(*args) / MARGIN):
+            for one in with_tolerances(replay, [one for one in found if one.faulty]):
                 key = (replay.side, one.module)
-                ratios[key] = max(ratios.get(key, 0.0), MARGIN * one.excess)
+                ratios[key] = max(ratios.get(key, 0.0), one.excess)
         return found
 
     with patch.object(judge, "_measured", also_in_full):
