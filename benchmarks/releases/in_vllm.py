@@ -13,6 +13,7 @@ import workbench as wb
 from benchmarks.families import capture
 from benchmarks.family_models import write_checkpoint
 from workbench.runner.progress import listener
+from workbench.trace.schema import ROOT
 
 _WINDOW = {"sliding_window": 16, "sliding_window_size": 16}  # shorter than the prompt
 DIFFERENCES = {
@@ -20,7 +21,7 @@ DIFFERENCES = {
     "cohere2_moe": ("model.layers.0.self_attn", {"sliding_window"}),
     "mimo_v2_flash": ("model.layers.1.self_attn", {"sliding_window", "sliding_window_size"}),
     "hrm_text": ("model.L_module.layers.0.self_attn", {"later_tokens"}),
-    "gemma3n_text": ("model", set()),
+    "gemma3n_text": (ROOT, set()),  # neither its `model` nor its blocks are recorded
 }
 
 

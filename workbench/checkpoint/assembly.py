@@ -26,6 +26,7 @@ class _Recipe:
     rule: Any
     target: str  # the first weight that it makes
     sources: list[tuple[str, str]] = field(default_factory=list)  # a pattern, and the file's key
+    made: list[str] = field(default_factory=list)  # all its weights, once it has been followed
 
     @cached_property
     def by_pattern(self) -> dict[str, list[str]]:
@@ -71,6 +72,7 @@ class Assembler:
         for recipe in self._recipes.values():
             with suppress(Exception):  # pieces that don't fit make no weight: `check` says why
                 for name, tensor in self._follow(recipe, empty).items():
+                    recipe.made.append(name)
                     for spelling in (prefix + name, name.removeprefix(prefix), name):
                         products[spelling] = (recipe, name, tuple(tensor.shape))
         return products
@@ -88,6 +90,13 @@ class Assembler:
         """The keys that a weight is made from; none if no rule makes it."""
         recipe = self._products[name][0] if name in self._products else None
         return [key for keys in recipe.by_pattern.values() for key in keys] if recipe else []
+
+    def part(self, name: str) -> int:
+        """A weight's place among those that its rule cuts from the same tensors."""
+        if name not in self._products:
+            return 0
+        recipe, own_name, _ = self._products[name]
+        return recipe.made.index(own_name)
 
     def read(self, name: str, rows: slice, read: Read) -> torch.Tensor:
         """Stacked experts are made one at a time. Any other weight is made whole and kept, since

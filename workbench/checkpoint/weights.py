@@ -197,6 +197,10 @@ class CheckpointWeights(QuantisedWeights):
         """The keys of the stored tensors that make a weight."""
         return self._pieces(name)[1]
 
+    def part(self, name: str) -> int:
+        """Where several weights are cut from one stored tensor, this one's place in it."""
+        return self._assembler.part(name)
+
     def is_assembled(self, name: str) -> bool:
         return any(re.search(p, name) for p in self._assembled)
 

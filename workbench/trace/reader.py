@@ -9,7 +9,7 @@ import threading
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -41,6 +41,7 @@ from workbench.trace.schema import (
     Module,
     Record,
     Rows,
+    enclosing,
 )
 from workbench.trace.tables import DamagedError
 from workbench.trace.validate import OversizedError, read_manifest
@@ -169,10 +170,24 @@ class Trace:
     @young_collections_only()
     def _ranks(self) -> dict[tuple[int, Key], list[Record]]:
         index: dict[tuple[int, Key], list[Record]] = {}
-        for record in sorted(self.manifest.tensors, key=lambda r: (r.rank, r.order)):
+        for record in sorted(self._with_recorded_owners(), key=lambda r: (r.rank, r.order)):
             index.setdefault((record.run, record.key), []).append(record)
         # Each stage of a pipeline has only its own part of a step.
         return dict(sorted(index.items(), key=lambda item: item[1][0].order))
+
+    def _with_recorded_owners(self) -> Iterable[Record]:
+        """A module whose output was never recorded is judged with the one around it, which thus
+        answers for what it hands its children.
+        """
+        tensors = self.manifest.tensors
+        recorded = {record.module for record in tensors if record.io == "out"}
+        silent = self.modules.keys() - recorded
+        if not silent or self.failed or self.manifest.detail.filters:
+            return tensors
+        around = {
+            name: outer for name in silent if (outer := enclosing(name, recorded)) is not None
+        }
+        return (replace(r, parent=around[r.parent]) if r.parent in around else r for r in tensors)
 
     def records(self, run: int = 0) -> list[Record]:
         """One record for each tensor of a run, in execution order: that of its lowest rank."""

@@ -8,6 +8,7 @@ import workbench as wb
 from benchmarks import families, image_models
 from benchmarks.engine_cases import checkpoint
 from benchmarks.planting import planted_traces
+from benchmarks.releases.in_vllm import DIFFERENCES
 from benchmarks.tiny import tiny_model
 from tests.conftest import IDS, save
 from workbench.engines.vllm import arguments
@@ -28,7 +29,7 @@ FAMILIES = {
 @pytest.fixture(scope="module")
 def captured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
-    families.capture(list(FAMILIES), folder, "fp16")
+    families.capture([*FAMILIES, "hrm_text", "gemma3n_text"], folder, "fp16")
     return folder
 
 
@@ -38,6 +39,15 @@ def test_a_healthy_family_agrees_and_its_faults_are_named(captured, family):
     (score,) = families.judge([family], captured)
     assert score.reasons == []
     assert score.healthy == "agree" and score.named["faulty"] and score.matched > 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["hrm_text", "gemma3n_text"])
+def test_a_real_difference_is_not_laid_on_a_linear(captured, family):
+    """HRM stores its gate ahead of q, k and v. No output of a Gemma 3n block is recorded."""
+    result = wb.audit(captured / family / "healthy.zip", model=captured / family / "model")
+    assert result.verdict.module == DIFFERENCES[family][0]
+    assert not any(result.trace_b.modules[one.module].leaf for one in result.findings)
 
 
 @pytest.mark.slow

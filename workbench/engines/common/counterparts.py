@@ -39,6 +39,7 @@ class Counterpart:
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of its own tensors
     transposed: bool = False  # its weights are `[..., inputs, outputs]`
     key: str | None = None  # of its first tensor, in the checkpoint
+    part: int = 0  # its weight's place in that tensor, if others are stored with it
     # Where a router returns, and where experts are handed, `logits`, `choices` and `weights`.
     slots: dict[str, str] = field(default_factory=dict)
     interleaved: bool = False  # experts whose gate and up channels alternate
@@ -180,7 +181,9 @@ def with_keys(
         return next(keys, None)
 
     return {
-        name: dataclasses.replace(counterpart, key=key(name, counterpart))
+        name: dataclasses.replace(
+            counterpart, key=key(name, counterpart), part=files.part(f"{name}.weight")
+        )
         for name, counterpart in counterparts.items()
     }
 

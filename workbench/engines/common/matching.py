@@ -107,11 +107,10 @@ class _Matcher:
     def in_packed_order(self, module: nn.Module, names: list[str]) -> list[str]:
         order = self.packed.get(last_name(self.names[id(module)]), [])
 
-        def place(name: str) -> int:
-            stored = (self.counterparts[name].key or name).split(".")
-            return next(
-                (n for n, part in enumerate(order) if part in (last_name(name), *stored)), 0
-            )
+        def place(name: str) -> tuple[int, int]:
+            own = self.counterparts[name]
+            spellings = (last_name(name), *(own.key or name).split("."))
+            return next((n for n, part in enumerate(order) if part in spellings), 0), own.part
 
         return sorted(names, key=place)
 
