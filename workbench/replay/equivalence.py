@@ -101,6 +101,7 @@ class _Search:
         self.index = {record.place: n for n, record in enumerate(self.records)}
         self.differing = {r for r in self.records if self.sizes.get(r.place, 0) > self.allowed(r)}
         self.routing = {(r.module, r.io) for r in self.records if r.is_choice}
+        self.explained: set[Record] = set()  # the loose values of the conventions found so far
 
     def allowed(self, record: Record) -> float:
         return self.errors[str(record.owner)].allowed()
@@ -135,6 +136,7 @@ class _Search:
                 found = tried[kinds] = self.cancelling(window, others)
             if found:
                 left -= {*found.differing, *found.ends}
+                self.explained |= {*found.differing, *found.carriers}
                 yield self.convention(found)
         others = [record for record in self.records if record in left]
         if len({*map(self.kind, others)}) > 1 and self.is_carried_between_blocks(others[0]):
@@ -237,10 +239,12 @@ class _Search:
         return in_call and (record.io, record.slot) != ("in", PRIMARY)
 
     def run(self, window: list[Record], group: list[Record]) -> Mapping[Place, float]:
-        """The typical error of each value, with these and all that are right left unpinned."""
-        replay = self.replay
-        free = [*group, *self.free(window, group)]
-
+        """The typical error of each value, with these and all that are right left unpinned. So
+        are those of earlier conventions, which a block may use again, as it does its residual.
+        """
+        replay, running = self.replay, {block_of(str(record.owner)) for record in window}
+        earlier = (r for r in self.explained if block_of(str(r.owner)) in running)
+        free = [*group, *self.free(window, group), *earlier]
         asked = Pinning(
             {str(record.owner) for record in window},
             replay.measure.add,

@@ -21,6 +21,7 @@ FAMILIES = {
     "qwen3_next": "a delta net, with its state",
     "gemma4_text": "the router has children, and stands in the block itself",
     "ernie4_5": "its root is called with no hooks",
+    "bloom": "two conventions in a block: both halves add the residual themselves",
     "falcon": "its linears are of a class of its own",
     "falcon_mamba": "transformers starts each chunk of its prompt from an empty state",
 }
