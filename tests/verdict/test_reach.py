@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from benchmarks.models import base, variant
-from tests.conftest import IDS
+from tests.conftest import IDS, save
 
 
 def with_config(family, **keys):
@@ -54,3 +54,13 @@ def test_keys_that_change_no_output_leave_no_gap():
     other = with_config("llama", initializer_range=0.5, use_cache=False, uploaded_with="a tool")
     result = wb.compare(with_config("llama"), other, prompts=IDS[:1], new_tokens=2)
     assert (result.verdict.status, result.gaps) == ("agree", [])
+
+
+def test_an_audit_does_not_vouch_for_an_override_of_the_config(tmp_path):
+    folder = save(variant("mixtral"), tmp_path)
+    live = type(base("mixtral")).from_pretrained(folder, sliding_window=4)
+    result = wb.audit(live, prompts=IDS[:1], new_tokens=2)
+    assert result.verdict.status == "inconclusive"
+    assert [(gap.subject, gap.matters) for gap in result.gaps] == [("sliding_window", True)]
+    live = type(base("mixtral")).from_pretrained(folder, num_hidden_layers=2)
+    assert wb.audit(live, prompts=IDS[:1], new_tokens=2).verdict.status == "agree"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -45,6 +45,9 @@ from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig as ModelConfig
+
 
 class NoReferenceError(Exception):
     """There is nothing to replay on. The message says why."""
@@ -75,7 +78,7 @@ def _lacking(kind: str, folder: Path) -> UnknownModelError:
     return UnknownModelError(why, "Try a newer transformers.")
 
 
-def _config(folder: Path, trust: bool) -> object:
+def _config(folder: Path, trust: bool) -> ModelConfig:
     try:
         return load_config(folder, trust)
     except Exception as error:  # each library that checks it has exceptions of its own
@@ -108,6 +111,7 @@ class Reference:
         self.factors: dict[SideName, dict[str, Factors]] = {}  # `dense_twin` keeps them here
         self._misfits: dict[tuple[SideName, str], str | None] = {}
         self._fits: dict[SideName, dict[str, Fit]] = {}
+        self.stored_config: ModelConfig | None = None  # the checkpoint's, without A's overrides
         self._pristine = cache(self._builder())
         self.skeleton = skeleton = self._pristine("eager")
         self._kept_wide = [
@@ -165,6 +169,7 @@ class Reference:
                 continue
             config = module.config if module is not None else folder and _config(folder, trust)
             if config is not None:
+                self.stored_config = config if module is None else None
                 config = _as_recorded(config, self.traces[first])
                 model_class = None if module is None else type(module)
                 root = self.traces[first].modules.get(ROOT)
@@ -362,12 +367,16 @@ def _as_recorded(config: Any, trace: Trace) -> Any:
     return type(config).from_dict({**stored, **changes}) if changes else config
 
 
+def as_in_a_trace(config: dict[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(strict_json(config), default=str)))
+
+
 def _changes(stored: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:
-    as_in_a_trace = json.loads(json.dumps(strict_json(stored), default=str))
+    plain = as_in_a_trace(stored)
     changes = {
         key: value
         for key, value in recorded.items()
-        if key in stored and as_in_a_trace[key] != value and not key.startswith("_")
+        if key in stored and plain[key] != value and not key.startswith("_")
         if key not in ("auto_map", "model_type", "quantization_config", "id2label", "label2id")
         if "implementation" not in key and "dtype" not in key and "version" not in key
     }

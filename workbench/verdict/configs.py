@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
+from workbench.checkpoint.architecture import dimension
+from workbench.checkpoint.skeleton import keep_first_layers
 from workbench.config.engines import DEFAULT
+from workbench.recorder.facts import model_config
+from workbench.reference.model import Reference, as_in_a_trace
 from workbench.trace.reader import Trace
 
 # A key counts unless it is listed here, so that an unknown one is never taken for harmless.
@@ -50,17 +56,36 @@ def config_differences(a: Trace, b: Trace, model: nn.Module | None) -> list[Diff
         """Of a key that only one side has. Each release adds and renames keys."""
         return len(releases) == 1 and (model is None or _is_read(key, model))
 
-    def walk(one: Mapping[str, object], two: Mapping[str, object], at: str) -> Iterator[Difference]:
-        for key in {**one, **two}:
-            x, y = one.get(key), two.get(key)
-            if x == y or has_no_effect(key):
-                continue
-            if isinstance(x, dict) and isinstance(y, dict):
-                yield from walk(x, y, f"{at}{key}.")
-            elif (key in one and key in two) or counts_alone(key):
-                yield Difference(at + key, x, y)
+    return list(_walk(configs[0], configs[1], counts_alone))
 
-    return list(walk(configs[0], configs[1], ""))
+
+def overridden_keys(reference: Reference) -> list[Difference]:
+    """From the checkpoint's value to the one that the reference took over from a side. To keep
+    only the first layers is no override.
+    """
+    if reference.stored_config is None:
+        return []
+    stored, taken = copy.deepcopy(reference.stored_config), model_config(reference.skeleton)
+    kept, total = (dimension(config, "layers") for config in (taken, stored.to_dict()))
+    keep_first_layers(stored, kept if kept and total and kept < total else None)
+    counts_alone = partial(_is_read, model=reference.skeleton)
+    return list(_walk(as_in_a_trace(stored.to_dict()), as_in_a_trace(taken), counts_alone))
+
+
+def _walk(
+    one: Mapping[str, object],
+    two: Mapping[str, object],
+    counts_alone: Callable[[str], bool],
+    at: str = "",
+) -> Iterator[Difference]:
+    for key in {**one, **two}:
+        x, y = one.get(key), two.get(key)
+        if x == y or has_no_effect(key):
+            continue
+        if isinstance(x, dict) and isinstance(y, dict):
+            yield from _walk(x, y, counts_alone, f"{at}{key}.")
+        elif (key in one and key in two) or counts_alone(key):
+            yield Difference(at + key, x, y)
 
 
 def _is_read(key: str, model: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from workbench.replay.pair import REPORT_IT
 from workbench.replay.results import ModuleResult
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, TRAINING_MODE, UNRELATED, block_of, enclosing
-from workbench.verdict.configs import config_differences
+from workbench.verdict.configs import config_differences, overridden_keys
 from workbench.verdict.rules import Gap
 from workbench.verdict.unjudged import words_for
 
@@ -33,7 +33,7 @@ def find_gaps(checked: Checked, results: Results) -> list[Gap]:
     if seen.a.failed or seen.b.failed:
         return [] if seen.has_logprobs else list(_modules(checked, results))
     gaps = [*_generation(seen), *_idle_differences(seen), *_integer_results(seen)]
-    gaps += _unexercised_keys(seen, checked)
+    gaps += [*_unexercised_keys(seen, checked), *_overrides(checked)]
     for side, trace in seen.traces.items():
         gaps += [
             *_without_hooks(seen, checked, side),
@@ -99,6 +99,16 @@ def _unexercised_keys(seen: Observation, checked: Checked) -> Iterator[Gap]:
         why = f"the config says {_shown(one.a)} in A and {_shown(one.b)} in B, and these prompts "
         step = "Give both sides the same value, or a prompt on which it acts, such as a longer one."
         yield Gap(one.key, f"{why}did not show what that changes", step)
+
+
+def _overrides(checked: Checked) -> Iterator[Gap]:
+    """An audit's reference runs under the side's config, so that its arithmetic can be judged."""
+    reference = checked.replayed.reference
+    is_audit = reference is not None and reference.sides["a"].is_reference
+    for one in overridden_keys(reference) if reference and is_audit else ():
+        why = f"B ran with {_shown(one.b)} where the checkpoint says {_shown(one.a)}, and the "
+        step = "Compare B with a side that does not override it."
+        yield Gap(one.key, f"{why}reference took B's value", step)
 
 
 def _integer_results(seen: Observation) -> Iterator[Gap]:
