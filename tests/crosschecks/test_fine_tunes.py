@@ -167,3 +167,10 @@ def test_the_checkpoint_tells_which_live_side_was_trained(tmp_path):
     tuned = copy.deepcopy(stored)
     tuned.load_state_dict(trained().state_dict())
     assert named(wb.compare(tuned, stored, **ASK)) == [("a", None, "weights")]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_one_wrong_row_is_found_though_the_whole_is_within_a_rounding(dtype):
+    a, b = variant("llama"), variant("llama", dtype)
+    b.model.embed_tokens.weight.data[1] *= 1.03  # of a token that no prompt holds
+    assert named(wb.compare(a, b, **ASK)) == [("b", "model.embed_tokens", "weights")]

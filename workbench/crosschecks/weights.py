@@ -49,7 +49,9 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
         at_fault = holder(trace, name) in faulty
         if name in settled and not (at_fault and reference.sources.training):
             continue
-        if not (at_fault or name not in other or may_differ(recorded, other[name])):
+        change = reference.sources.change(name)
+        is_changed = change is not None and change.is_past_rounding
+        if not (at_fault or is_changed or name not in other or may_differ(recorded, other[name])):
             continue
         if trace.is_translated and not at_fault:
             continue  # a port may fold one weight into another
@@ -58,7 +60,7 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
         gap = gap_to_reference(reference, side, name, recorded)
         # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
         lent = t.TWO_ROUNDINGS * reference.lent_roundoff(side)
-        if gap > max(t.SAME_SKETCH if at_fault else _rounding(recorded), lent):
+        if gap > max(t.SAME_SKETCH if at_fault or is_changed else _rounding(recorded), lent):
             findings += _differs(reference, side, name, gap)
     for name in reference.sources.shapes if side == "b" else ():  # packed weights have no sketch
         if reference.sources.is_damaged_copy(name):
@@ -73,6 +75,8 @@ def _differs(reference: Reference, side: SideName, name: str, gap: float) -> lis
     damage = change and evident_damage(change)
     if damage and damage.side == side:
         return damage_finding(trace, side, name, damage)
+    is_exact = change and change.is_past_rounding and side == reference.sources.changed_side(name)
+    gap = change.distance if change and is_exact and math.isfinite(gap) else gap
     size = by_roughly(gap) if gap < 1e30 else "altogether"
     return weight_finding(trace, side, name, f"{name} differs from the reference {size}")
 

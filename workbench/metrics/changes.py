@@ -39,6 +39,7 @@ class Detail:
     doubled: dict[SideName, float]  # the share that are over twice as large on that side
     by_channel: float  # the share of `Change.rest` that factors and offsets of channels explain
     replaced: tuple[Channels, ...]
+    worst_row: float  # the largest change of one row, relative to the larger of its two copies
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Change:
     def rest(self) -> float:
         """The part of `dd` that the gain leaves."""
         return max(self.dd - (self.gain - 1) * self.ad, 0.0)
+
+    @property
+    def is_past_rounding(self) -> bool:
+        """In some row. One wrong row of an embedding is far less than a rounding of the whole."""
+        return bool(self.detail and self.detail.worst_row > t.TWO_ROUNDINGS * self.roundoff)
 
     def outliers(self, side: SideName) -> list[Element]:
         """Of this side's largest values, those far past any that the other side has."""
@@ -145,6 +151,7 @@ def measure_change(
         {side: number / size for side, number in doubled.items()},
         explained / (dd - gain) if dd > gain else 1.0,
         (*rows_replaced, *_replaced("column", by_column, (width,), height)),
+        float((by_row[2] / by_row[0].maximum(by_row[4])).nan_to_num(0.0).max().sqrt()),
     )
     return Change(shape, roundoff, aa / size, ad / size, dd / size, bb / size, detail)
 
