@@ -23,8 +23,9 @@ def fp16_overflows(side: SideLike, **options: Any) -> pd.DataFrame:
     """From a bfloat16 or float32 run alone, the modules whose values would not fit in float16.
 
     `side` is a trace, or anything that `capture` takes, with its options. `operation` is what
-    overflows: the module's output, or an operation inside it. `attention` is "eager" where a fused
-    attention kernel avoids the overflow, and "any" otherwise, whichever back end the side ran.
+    overflows: the module's output, its weight, or an operation inside it. `attention` is "eager"
+    where a fused attention kernel avoids the overflow, and "any" otherwise, whichever back end
+    the side ran.
 
     Whatever could not be looked at has a row with no module, and the reason in `not_seen`. So an
     empty table means that nothing overflows on these prompts.

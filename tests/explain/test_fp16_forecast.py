@@ -62,3 +62,19 @@ def test_a_saved_trace_needs_its_checkpoint_and_every_value(tmp_path):
 
 def test_a_run_that_overflowed_itself_is_no_comfort():
     assert wb.fp16_overflows(loud(dtype="float16"), **ASK).not_seen.notna().any()
+
+
+def test_experts_are_looked_into():
+    model = variant("mixtral")
+    experts = model.model.layers[1].mlp.experts
+    experts.gate_up_proj.data *= 3000
+    experts.down_proj.data /= 3000**2
+    table = wb.fp16_overflows(model, **ASK)
+    assert list(zip(table.module, table.operation)) == [("model.layers.1.mlp.experts", "mul")]
+
+
+def test_a_weight_that_does_not_fit_is_found():
+    model = variant("llama")
+    model.model.embed_tokens.weight.data[0, 0] = 1e5  # of a token that no prompt holds
+    table = wb.fp16_overflows(model, **ASK)
+    assert list(zip(table.module, table.operation)) == [("model.embed_tokens", "weight")]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from workbench.base.text import listing, module_name
+from workbench.checkpoint.lazy import tiles
 from workbench.engines.stepping import input_device
 from workbench.explain.inside import operation_name, survey
+from workbench.metrics.dtypes import limits
 from workbench.metrics.nonfinite import find_nonfinite
 from workbench.metrics.ranges import Ranges
+from workbench.metrics.weights import holder
 from workbench.reference.model import NoReferenceError, Reference
 from workbench.replay.replay import Replay
 from workbench.replay.side import unreplayable
@@ -86,4 +90,17 @@ def _inside(side: Side, trace: Trace, ranges: Ranges) -> tuple[list[Overflow], l
         )
         for name, op in ({op.module: op for op in operations} | fused).items()
     ]
-    return overflows, sorted(called & eager.unknown)
+    return [*overflows, *_large_weights(reference, trace)], sorted(called & eager.unknown)
+
+
+def _large_weights(reference: Reference, trace: Trace) -> Iterator[Overflow]:
+    """These overflow as they are loaded."""
+    weights = reference.weights["b"]
+    for name, shape in reference.sources.shapes.items():
+        module = holder(trace, name)
+        if module is None or name in reference.sources.buffers or not weights.has(name):
+            continue
+        parts = (weights.read(name, rows).float().nan_to_num(0, 0, 0) for rows in tiles(shape))
+        largest = max((float(part.abs().max()) for part in parts if part.numel()), default=0.0)
+        if largest > limits("float16").max:
+            yield Overflow(module, largest, name.rpartition(".")[2])

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from workbench.base.errors import UsageError
 from workbench.base.text import listing, number
+from workbench.checkpoint.experts import is_experts
 from workbench.checkpoint.lazy import LazyModel
 from workbench.engines.task import Task
 from workbench.explain.patterns import Explanation
@@ -59,7 +60,8 @@ def survey(
     """A model's overflows on a trace's values, and the modules that ran. Of the linears, only those
     in `large` can overflow, so only they are computed.
     """
-    judged = [name for name, m in replay.trace.modules.items() if not m.leaf or name in large]
+    modules = replay.trace.modules.items()
+    judged = [name for name, m in modules if not m.leaf or is_experts(name) or name in large]
     with replay.showing("looking for overflows"):
         pins = replay.run(lazy, Pinning(judged, watch=[ROOT]))
     return worst_overflows(pins.watcher.operations), pins.called
