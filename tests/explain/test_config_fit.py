@@ -58,6 +58,36 @@ def test_a_nested_number_is_fitted():
     assert "were 30000; the config says 500000" in result.verdict.summary
 
 
+def test_a_step_that_is_left_out_is_unset_and_no_large_number():
+    key = "final_logit_softcapping"
+    a, b = (build("gemma2", num_hidden_layers=2, **{key: 0.5}) for _ in "ab")
+    setattr(b.config, key, None)
+    result = judged(a, b)
+    assert f"`{key}` were unset" in result.verdict.summary
+
+
+def test_a_mode_comes_before_a_number_that_would_undo_it():
+    dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    stated = {"rope_parameters": dynamic, "max_position_embeddings": 16}
+    result = judged(*misconfigured("llama", stated, theta(1e4)))
+    assert result.findings[0].causes == ("rope_parameters.rope_type",)
+
+
+def test_a_key_that_changes_only_the_routes_is_found():
+    stated = {"n_routed_experts": 16, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
+    stated |= {"first_k_dense_replace": 1, "moe_intermediate_size": 32, "num_key_value_heads": 4}
+    stated |= {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16}
+    result = judged(*misconfigured("deepseek_v3", stated, {"n_group": 1}))
+    assert result.findings[0].causes == ("n_group",)
+
+
+def test_a_stuck_channel_is_no_copy_of_a_slow_one():
+    a, b = misconfigured("llama", theta(5e5), {})
+    b.model.rotary_emb.inv_freq[1] = 0
+    summary = judged(a, b).verdict.summary
+    assert "copied" not in summary and "Only 2 of its" in summary
+
+
 def without_a_mask(sound, q, k, v, mask, **options):
     return sound(q, k, v, None, **options)
 

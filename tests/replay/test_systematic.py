@@ -6,7 +6,7 @@ import torch
 import workbench as wb
 from benchmarks.honest import honest_result, sharp_model
 from benchmarks.kernels import modules_like, tiled_attention
-from benchmarks.kinds import BF16, long_prompt, twin
+from benchmarks.kinds import BF16, build, long_prompt, twin
 from benchmarks.parts import change_attention
 from workbench.replay.systematic import proved_slope
 
@@ -43,16 +43,22 @@ def no_sinks_in_decode(model):
     [
         ("llama", scores_3_percent_large, "self_attn"),
         ("mixtral", one_expert_5_percent_large, "experts"),
-        ("gpt_oss", no_sinks_in_decode, "self_attn"),
     ],
 )
 def test_a_small_systematic_fault_is_found_in_bfloat16(family, plant, module):
     a = sharp_model(family, num_hidden_layers=2)
-    for name, weight in a.named_parameters():
-        weight += 3 * name.endswith("sinks")  # so that they take a few percent of the attention
     plant(b := twin(a, BF16))
     verdict = wb.compare(a, b, prompts=long_prompt(96)).verdict
     assert (verdict.status, verdict.side) == ("diverge", "b") and verdict.module.endswith(module)
+
+
+def test_a_decode_that_leaves_out_sinks_of_one_percent_is_found():
+    a = build("gpt_oss", num_hidden_layers=2, sliding_window=40)
+    a.set_attn_implementation("eager")
+    no_sinks_in_decode(b := twin(a, BF16))
+    result = wb.compare(a, b, prompts=long_prompt(96))
+    assert (result.verdict.module, result.verdict.phase) == ("model.layers.0.self_attn", "decode")
+    assert result.findings[0].causes == ("no_sinks",) and result.findings[0].error < 0.02
 
 
 @pytest.mark.parametrize(

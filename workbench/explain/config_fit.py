@@ -133,7 +133,8 @@ class ConfigFit:
             )
         longest = max(len(s.prompt_ids + s.fed_ids) for s in self._replay.trace.manifest.sequences)
         counts = [Unbounded(longest + 1), self._onset] if self._onset else []
-        for key in self._live:
+        # A mode that is ignored is likelier than a number that happens to undo it.
+        for key in sorted(self._live, key=lambda key: not isinstance(self._live[key], str)):
             values = other_values(self._config, key, block_of(self._name)[1], counts)
             yield from (_Candidate({key: value}) for value in values)
         yield from (_Candidate(slip=slip) for slip in slips_of(self._trials, self._onset))

@@ -131,13 +131,13 @@ def other_values(config: object, key: Key, layer: int | None, counts: list[int])
         holder = getattr(holder, "__dict__", holder)[part]  # type: ignore[index]
     values = [
         REMOVED if isinstance(holder, dict) else None,
-        _defaults(type(config)).get(key, value),
+        _defaults(type(config)).get(key, value),  # type: ignore[arg-type]
     ]
     if isinstance(value, bool):
         values = [not value]
     elif isinstance(value, str):
         values = values[1:] + list(_ACTIVATIONS) * (value in ACT2CLS)
-        values += ["default"] * (name == "rope_type")
+        values += ["default", "linear"] * (name == "rope_type")
     elif isinstance(value, list):
         values += _of_other_layers(value, layer)
     elif isinstance(value, (int, float)):

@@ -130,7 +130,9 @@ def _permuted(case: Case) -> Explanation | None:
     source = torch.where(
         (ours - theirs).norm(dim=1) <= 2 * (ours - theirs[source]).norm(dim=1), own, source
     )
-    if not case.fits(case.expected[:, source]):
+    moved = case.actual[:, source != own]
+    # A channel that is stuck resembles any that hardly varies.
+    if not case.fits(case.expected[:, source]) or bool((moved == moved[0]).all()):
         return None
     repeated = len(source.unique()) < t.NEARLY_ALL * width
     verb = "copied from one another" if repeated else "permuted"

@@ -262,7 +262,9 @@ class Pins:
         # A value that no module here can be held to account for is not taken on trust.
         if record is None or record.owner not in self._source.known:
             return tensor
-        if self._source.is_library_code and is_pinned(tensor, record):
+        # A variant may hand on unchanged what the reference changes, and that is its result.
+        is_tried = self.asked.variant_from is not None and record.owner in self._judged
+        if self._source.is_library_code and is_pinned(tensor, record) and not is_tried:
             self.pinned.add(record.key)  # it was pinned before, and neither run has changed it
             return tensor
         if not is_activation(slot, tensor):

@@ -14,6 +14,7 @@ from workbench.trace.reader import Key
 from workbench.trace.schema import Record
 
 MOST_COLUMNS = 128  # of one step
+_EXPERTS = 1024  # columns for a token's routes: the same in every run, whichever experts it chose
 _MOST_ROWS = 256  # of one tensor, the last
 
 
@@ -43,10 +44,9 @@ class Sampler:
             record, rows = pair.record, self._rows(pair.record)
             values = self._values(pair, rows)
             if routes and routes.recorded.shape == pair.recorded.shape and len(rows):
-                ids = [x.long().clamp(min=0) for x in self._values(routes, rows)]
-                width = int(max(x.max() for x in ids)) + 1
+                ids = [x.long() % _EXPERTS for x in self._values(routes, rows)]
                 weights = values if record.is_float else [torch.ones_like(x) for x in values]
-                blank = torch.zeros(len(rows), 1 << width.bit_length())
+                blank = torch.zeros(len(rows), _EXPERTS)
                 values = [blank.scatter(1, *both) for both in zip(ids, weights)]
             if len(rows):
                 self.samples[record.key] = Sample(record, rows, *values)
