@@ -7,7 +7,8 @@ ORDER = [
     *("base", "config", "trace", "formats", "checkpoint", "recorder", "engines", "runner"),
     *("metrics", "reference", "replay", "crosschecks", "ports", "verdict", "explain"),
     *("float32", "pipeline", "placement", "search", "check", "views"),
-    *("tensors", "patches", "result", "api", "gate", "risks", "widgets", "cli", "__main__"),
+    *("tensors", "patches", "result", "api", "gate", "risks", "widgets"),
+    *("arguments", "cli", "__main__"),
 ]
 
 
