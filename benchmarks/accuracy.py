@@ -27,6 +27,7 @@ from benchmarks.margins import Ratios, measured_in_full, ratios_of
 from benchmarks.models import prompts, variant
 from benchmarks.parts import Parts, change_output
 from workbench.base.text import percent
+from workbench.metrics.tolerances import MARGIN
 from workbench.runner.progress import listener
 
 TARGET = 0.99  # of the faults whose module can be proved
@@ -91,9 +92,9 @@ def score(case: Case, with_two_steps: bool = True) -> Score:
         found = verdict.status in ("collapse", "diverge") and verdict.side == "b"
         right = {WORKBENCH: found and verdict.module == built.culprit}
         right |= {rule: named[rule] is not None and named[rule] == built.culprit for rule in named}
-        by_replay = result.findings and result.findings[0].error and not result.findings[0].birth
-        is_proved_otherwise = right[WORKBENCH] and not by_replay
-        ratio = float("nan") if is_proved_otherwise else ratios.get(("b", str(built.culprit)), 0.0)
+        ratio = ratios.get(("b", str(built.culprit)), 0.0)
+        if right[WORKBENCH] and (ratio <= MARGIN or result.findings[0].birth):
+            ratio = float("nan")  # it was proved by a NaN, a weight or a repeat
     if with_two_steps and not case.logic and not isinstance(built.a, wb.Trace):
         status, module = two_steps(built)
         alarmed = status in ("collapse", "diverge")
