@@ -23,8 +23,7 @@ export function expertChart(view, moe) {
   return curveChart(view, {
     name: "experts",
     title: "Error by expert",
-    key:
-      median[top] > view.data.calm && element("span", {}, `Highest: ${expertName(moe, top)}`),
+    key: median[top] > view.data.calm && element("span", {}, `Highest: ${expertName(moe, top)}`),
     count: median.length,
     lines: [
       { label: "worst token", values: worst, dots: true, size: size - 2, colour: COLOURS.b },
