@@ -49,7 +49,7 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
         at_fault = holder(trace, name) in faulty
         if name in settled and not (at_fault and reference.sources.training):
             continue
-        change = reference.sources.change(name)
+        change = reference.sources.changes.get(name)
         is_changed = change is not None and change.is_past_rounding
         if not (at_fault or is_changed or name not in other or may_differ(recorded, other[name])):
             continue

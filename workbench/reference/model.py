@@ -111,7 +111,8 @@ class Reference:
         self.factors: dict[SideName, dict[str, Factors]] = {}  # `dense_twin` keeps them here
         self._misfits: dict[tuple[SideName, str], str | None] = {}
         self._fits: dict[SideName, dict[str, Fit]] = {}
-        self.stored_config: ModelConfig | None = None  # the checkpoint's, without A's overrides
+        # The checkpoint's config, and the same with A's overrides. A live module brings its own.
+        self.configs: tuple[ModelConfig, ModelConfig] | None = None
         self._pristine = cache(self._builder())
         self.skeleton = skeleton = self._pristine("eager")
         self._kept_wide = [
@@ -169,8 +170,8 @@ class Reference:
                 continue
             config = module.config if module is not None else folder and _config(folder, trust)
             if config is not None:
-                self.stored_config = config if module is None else None
-                config = _as_recorded(config, self.traces[first])
+                stored, config = config, _as_recorded(config, self.traces[first])
+                self.configs = (stored, config) if module is None else None
                 model_class = None if module is None else type(module)
                 root = self.traces[first].modules.get(ROOT)
                 options: Any = {"root": root and root.type, "trust_remote_code": trust}

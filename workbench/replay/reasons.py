@@ -21,7 +21,7 @@ from workbench.replay.recurrence import forgets_state, has_continued_steps, is_r
 from workbench.replay.replay import Replay
 from workbench.replay.results import ModuleResult, Reason
 from workbench.replay.tolerance import worst_columns
-from workbench.trace.schema import PRIMARY, Record
+from workbench.trace.schema import PRIMARY, Record, enclosing
 
 
 def results_of(
@@ -86,8 +86,8 @@ def _has_an_unknown_adapter(replay: Replay, errors: ModuleErrors) -> bool:
 
 
 def _lacks_recurrent_state(replay: Replay, errors: ModuleErrors) -> bool:
-    around = (errors.module, errors.module.rpartition(".")[0])
-    mixers = [name for name in around if is_recurrent(replay.modules[name])]
+    sites, recurrent = replay.trace.sites, (n for n, m in replay.modules.items() if is_recurrent(m))
+    mixers = [n for n in recurrent if (n if n in sites else enclosing(n, sites)) == errors.module]
     if not (mixers and has_continued_steps(replay.trace)):
         return False
     return forgets_state(replay.exact_model(torch.float32), replay.trace, mixers[0])

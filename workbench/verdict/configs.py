@@ -15,7 +15,6 @@ from torch import nn
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.skeleton import keep_first_layers
 from workbench.config.engines import DEFAULT
-from workbench.recorder.facts import model_config
 from workbench.reference.model import Reference, as_in_a_trace
 from workbench.trace.reader import Trace
 
@@ -63,9 +62,9 @@ def overridden_keys(reference: Reference) -> list[Difference]:
     """From the checkpoint's value to the one that the reference took over from a side. To keep
     only the first layers is no override.
     """
-    if reference.stored_config is None:
+    if reference.configs is None:
         return []
-    stored, taken = copy.deepcopy(reference.stored_config), model_config(reference.skeleton)
+    stored, taken = copy.deepcopy(reference.configs[0]), reference.configs[1].to_dict()
     kept, total = (dimension(config, "layers") for config in (taken, stored.to_dict()))
     keep_first_layers(stored, kept if kept and total and kept < total else None)
     counts_alone = partial(_is_read, model=reference.skeleton)
