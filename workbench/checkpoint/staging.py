@@ -15,6 +15,8 @@ from workbench.trace.schema import block_of
 
 _SMALL = 2**18  # elements. Such a tensor is read alone: a pass may want only a layer's norms.
 _LARGEST_LAYER = 2**31  # elements. Two layers are held at once; a larger one goes tile by tile.
+# A held scale would keep its file mapped, with every page of the weights that were read beside it.
+_COPIED = 2**18  # elements
 _HELD = 2**25  # elements, on the host. The rest of a larger block stays in the system's file cache.
 Block = tuple[str | None, int | None]
 Index = slice | tuple[slice, ...] | None
@@ -43,7 +45,8 @@ class HeldFiles:
         if name not in held or held[name][0] != version:
             if sum(x.numel() for _, x in list(held.values())) + math.prod(entry.shape) > _HELD:
                 return self._files.read(name, index)
-            held[name] = (version, self._files.read(name))
+            whole = self._files.read(name)
+            held[name] = (version, whole.clone() if whole.numel() <= _COPIED else whole)
         return held[name][1] if index is None else held[name][1][index]
 
 
