@@ -174,8 +174,12 @@ def test_quantised_experts_are_judged_and_held_against_the_original(family, tmp_
 
 
 @slow
+@pytest.mark.parametrize("most", [32, 2], ids=["from every token", "from one token"])
 @pytest.mark.parametrize("factor, culprit", [(1, None), (1.2, EXPERTS)])
-def test_experts_that_round_the_inputs_of_both_products(factor, culprit, tmp_path):
+def test_experts_that_round_the_inputs_of_both_products(
+    factor, culprit, most, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("workbench.reference.readings._MOST_EXPERTS", most)
     model = original("qwen3_moe")
     formats.write(twin(model, torch.bfloat16), tmp_path, "fp8-block")
     side = loaded(tmp_path, dtype=torch.float32)

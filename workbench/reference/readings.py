@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from workbench.checkpoint.experts import with_rounded_inputs
+from workbench.checkpoint.experts import takes_routes, with_rounded_inputs
 from workbench.checkpoint.lazy import LazyModel, is_linear, plain_arithmetic
 from workbench.checkpoint.weights import CheckpointWeights, LiveWeights
 from workbench.formats.interface import AS_STORED, Reading
@@ -25,6 +25,7 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, Record
 
 _OUTPUTS, _MOST_ROWS, _ENOUGH_ROWS = 128, 64, 16
+_MOST_EXPERTS = 32  # each is read again for every reading that is tried
 Source = CheckpointWeights | LiveWeights
 Choice = dict[str, Reading]  # for each quantised weight of a module
 
@@ -198,6 +199,13 @@ def _of_experts(
     args = [x.float().nan_to_num() if x.is_floating_point() else x for x in args]
     actual, forward = as_rows(trace.whole(made), made).float(), module.forward
     rows = _usable(trace, made, actual)
+    mixes = any(r.inputs and r.inputs.mixes_rows for choice in choices for r in choice.values())
+    if takes_routes(module) and len(args) == 3 and not mixes:
+        routes = args[1].flatten(0, -2)
+        if len(routes.unique()) > _MOST_EXPERTS:
+            few = rows[: max(_MOST_EXPERTS // routes.shape[1], 1)]
+            args = [x.flatten(0, -2)[few] for x in args]
+            actual, rows = actual[few], torch.arange(len(few))
 
     def under_each(*args: torch.Tensor) -> list[torch.Tensor]:
         each = (
