@@ -46,7 +46,8 @@ class HeldFiles:
             if sum(x.numel() for _, x in list(held.values())) + math.prod(entry.shape) > _HELD:
                 return self._files.read(name, index)
             whole = self._files.read(name)
-            held[name] = (version, whole.clone() if whole.numel() <= _COPIED else whole)
+            is_small = whole.ndim == 2 and whole.numel() <= _COPIED  # never a stack of experts
+            held[name] = (version, whole.clone() if is_small else whole)
         return held[name][1] if index is None else held[name][1][index]
 
 
