@@ -23,6 +23,7 @@ from benchmarks.family_models import write_checkpoint
 from benchmarks.family_scores import Score, score
 from workbench.base.errors import one_line
 from workbench.engines.locations import engine_python
+from workbench.engines.vllm import standins
 
 _TARGET = 0.9
 _ROOT = Path(__file__).parents[1]
@@ -33,7 +34,7 @@ def _in_engine(*arguments: str) -> str:
     if python is None:
         raise SystemExit("vLLM is not installed. Run `make engines`.")
     command = [python, "-m", "benchmarks.family_runner", *arguments]
-    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    env = {**os.environ, **standins.ENVIRONMENT, "OMP_NUM_THREADS": "1"}
     return subprocess.check_output(command, cwd=_ROOT, env=env, text=True)
 
 

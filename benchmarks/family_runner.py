@@ -21,8 +21,7 @@ from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
 from workbench.engines.registry import create_engine
 from workbench.engines.task import Task
-from workbench.engines.vllm import standins
-from workbench.engines.vllm.arguments import environment
+from workbench.engines.vllm import warm
 from workbench.runner.session import LiveSession
 
 _PROMPTS: list[Any] = [
@@ -33,14 +32,7 @@ _NEW_TOKENS = 3
 _CACHE_BYTES = 2**24
 _SECONDS = 180  # for one family
 _IMPORTS = (
-    "vllm.entrypoints.llm",
-    "vllm.v1.engine.core",
-    "vllm.v1.executor.uniproc_executor",
-    "vllm.v1.worker.cpu_worker",
-    "vllm.model_executor.models.llama",
-    "vllm.model_executor.models.transformers",
     "compressed_tensors",
-    "workbench.engines.vllm.engine",
     "workbench.engines.vllm.worker",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
@@ -91,6 +83,7 @@ def _work(folder: Path, dtype: str) -> None:
     config = Config.parse(f"engine=vllm,device=cpu,dtype={dtype}")
     # With a prefix cache, a hybrid's prompt is cut only at the ends of long blocks.
     args = {"kv_cache_memory_bytes": _CACHE_BYTES, "enable_prefix_caching": False}
+    args["enforce_eager"] = True
     config = config.replace(model=str(model), args=args)
     engine = create_engine(config, Checkpoint(str(model), model), None)
     _capture(engine, folder)
@@ -99,19 +92,14 @@ def _work(folder: Path, dtype: str) -> None:
 
 def _prepare() -> None:
     """Do once what each engine would do as it starts."""
-    standins.prepare()
+    warm.warm_up()
     for name in _IMPORTS:
         importlib.import_module(name)
-    from vllm.platforms import current_platform
-
-    current_platform.register_triton_kernel_overrides()  # it searches every loaded module
-    current_platform.register_triton_kernel_overrides = lambda: None
     gc.freeze()
 
 
 def main(arguments: list[str]) -> None:
-    os.environ.update(environment(standins=True))
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_CONFIGURE_LOGGING="0")
+    os.environ["VLLM_CONFIGURE_LOGGING"] = "0"
     if not arguments:
         print(json.dumps(_shared_families()), flush=True)
         return

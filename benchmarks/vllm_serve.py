@@ -11,24 +11,24 @@ import sys
 import tempfile
 
 from benchmarks.worker_faults import SWITCH
-from workbench.engines.vllm import arguments, standins
+from workbench.engines.vllm import internals, standins, warm
 
 
 def main(words: list[str]) -> None:
-    os.environ.update(arguments.environment(standins=True), VLLM_NO_USAGE_STATS="1")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    warm.set_variables()
     if SWITCH in os.environ:
-        os.environ["VLLM_WORKBENCH_WORKER"] = "benchmarks.vllm_worker.Planted"
+        os.environ[internals.OWN_WORKER] = "benchmarks.vllm_worker.Planted"
     standins.prepare()
     from vllm.entrypoints.cli.main import main as vllm
 
     # The engine's process is forked, and so need not import vLLM again.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     with tempfile.TemporaryDirectory() as folder:
-        ours = {"folder": folder, "standins": True, "layers": None}
+        internals.Settings(folder, standins=True).hand_on()
         flags = {
             "--host": "127.0.0.1",
             "--worker-cls": "workbench.engines.vllm.worker.Worker",
-            "--additional-config": json.dumps({"workbench": ours}),
             "--compilation-config": json.dumps({"mode": 0, "custom_ops": ["none"]}),
             "--distributed-executor-backend": "uni",
             "--kv-cache-memory-bytes": str(2**28),

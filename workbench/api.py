@@ -9,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, writable
 from workbench.base.heap import young_collections_only
@@ -35,6 +37,7 @@ from workbench.runner.pair import first_task, following, record, record_pair, wh
 from workbench.runner.session import while_waiting
 from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
 from workbench.search.bisection import Bisection, separate
+from workbench.search.compiled import COMPILE, followed_up
 from workbench.search.engine_runs import ahead_for
 from workbench.search.probes import for_a_server, probe_prompts
 from workbench.search.sweeps import label_of, run_cells
@@ -95,7 +98,7 @@ def compare(
     if port and needs_translating(traces[port], traces[other_side(port)], names):
         traces[port] = translated(port, sides, traces, names or {})
         sides[port] = Side(Config(), trace=traces[port])
-    case = answer(Question(sides, traces, replay), device)
+    case = _answered(Question(sides, traces, replay), device)
     return Result(case, "compare", given | _built_in(prompts, [side_a, side_b]))
 
 
@@ -129,7 +132,7 @@ def audit(
         b = record(side_b, "B", task)
     given = prompts is not None and side_b.trace is not None
     task = following(b, dataclasses.replace(task, repeats=1), given)
-    case = answer(Question({"b": side_b}, {"b": b}, replay, task), device)
+    case = _answered(Question({"b": side_b}, {"b": b}, replay, task), device)
     if unused:
         checks = [*case.evidence.checks, Check("The named model", False, unused)]
         case = dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, checks=checks))
@@ -154,12 +157,14 @@ def triage(
     task = first_task(prompts, whole_number("new_tokens", _or_usual(new_tokens), 1), 1)
     budget = None if budget is None else whole_number("budget", budget, 1)
     (own,) = read_sides([side], model, tokenizer)
-    if not own.is_config or own.is_server:
+    if own.trace is not None or own.is_server:
         raise UsageError(
             "triage starts the side again with other settings. Use audit for this one."
         )
-    device, report = named_device(replay_device), check(own.config.model, own.config)
+    device = named_device(replay_device)
+    findings = check(own.config.model, own.config).findings if own.is_config else []
     own.outline()
+    require_auditable(own)
     asked = probe_prompts(own, [] if prompts is None else task.prompts, task.new_tokens)
     task = dataclasses.replace(task, prompts=asked, level="auto")
 
@@ -168,10 +173,10 @@ def triage(
 
     with while_waiting(_import_model_code):
         case, found = Search(own, task, judge, budget, ahead_for(device)).run()
+    if COMPILE in case.evidence.trigger and own.can_be_watched:
+        case = followed_up(case, lambda _, side, trace: judge(side, trace))
     errors = [
-        ": ".join(filter(None, [f.module, f.message]))
-        for f in report.findings
-        if f.severity == "error"
+        ": ".join(filter(None, [f.module, f.message])) for f in findings if f.severity == "error"
     ]
     case = dataclasses.replace(case, evidence=with_checkpoint_errors(case.evidence, errors))
     return Result(case, "audit", _given(model, tokenizer, True, replay_device), found)
@@ -243,6 +248,14 @@ def import_trace(
     ran_in = Config.from_pairs([("dtype", dtype_name(dtype or "auto"))]).dtype
     entries, checkpoint = read_dump(dump), find(Config(model=os.fspath(model)))
     return imported(entries, checkpoint, task, tokenizer, rules, ran_in, out)
+
+
+def _answered(question: Question, device: torch.device | None) -> Investigation:
+    def rejudge(name: SideName, side: Side, trace: Trace) -> Investigation:
+        sides, traces = {**question.sides, name: side}, {**question.traces, name: trace}
+        return answer(dataclasses.replace(question, sides=sides, traces=traces), device)
+
+    return followed_up(answer(question, device), rejudge)
 
 
 def _given(

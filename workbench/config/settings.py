@@ -34,6 +34,7 @@ _SWITCH = _spellings(on="true yes 1", off="false no 0")
 ATTENTION = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{n}" for n in (2, 3, 4)))
 _DEVICES = ("auto", "cpu", "cuda", "balanced", "sequential", "lazy")
 _OF_A_SERVER = ("model", "endpoint", "dtype", "kv_cache_dtype")
+COMPILED, OFF = "on", "off"  # of compile=, which also takes the name of a back end
 _OLDEST_RELEASE = (4, 38)
 _NAME = re.compile(r"[A-Za-z_][\w.-]*")
 _PREFIXES = {"env.": "env", "arg.": "args", GAP: "unapplied"}
@@ -113,6 +114,9 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     "batch": _count,
     "cache": lambda key, value: _choice(key, value, _SWITCH) == "on",
     "keep_fp32": _modules,
+    "compile": lambda key, value: _SWITCH.get(_word(key, value), _word(key, value)),
+    "uncompiled": _modules,
+    "cuda_graphs": lambda key, value: _choice(key, value, _SWITCH) == "on",
     "conditions": _conditions,
 }
 
@@ -154,6 +158,9 @@ class Config:
     lora: str | None = None
     image: str | None = None  # of a pasted container. It tells sides apart, and is never started.
     transformers: str | None = None  # a release, which pip installs. A paste never sets this.
+    compile: str | None = None  # None is the engine's own default
+    uncompiled: tuple[str, ...] = ()
+    cuda_graphs: bool = True
 
     def __post_init__(self) -> None:
         for key, read in _READERS.items():
@@ -236,12 +243,22 @@ class Config:
         return {name: decoded(text) for name, text in self.args.items()}
 
     @property
+    def compiles(self) -> bool:
+        """Whether compilation is asked for in so many words."""
+        return self.compile not in (None, OFF)
+
+    @property
     def trusts_code(self) -> bool:
         """A paste never sets this, and no `Config` that runs is made from a trace."""
         return self.engine_arguments().get("trust_remote_code") in (True, "true")
 
     def replace(self, **changes: Any) -> Config:
         return dataclasses.replace(self, **changes)
+
+    def changed(self, change: Mapping[str, str | None]) -> Config:
+        """With other values for some pairs. None leaves a key out."""
+        pairs = [pair for pair in {**self.pairs(), **change}.items() if pair[1] is not None]
+        return Config.from_pairs(pairs).replace(pasted=self.pasted, ignored=self.ignored)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
         return join_pairs(self.pairs()) or "dtype=auto"

@@ -65,7 +65,7 @@ def _is_on_bs_weights(reference: Reference, finding: Finding) -> bool:
         finding.side == "a"
         and "a" in sources.live
         and borrowed
-        and finding.module in reference.traces["b"].sites
+        and finding.module in reference.traces["b"].judged
     )
 
 

@@ -22,7 +22,7 @@ from workbench.formats.interface import ALL
 from workbench.metrics import tolerances as t
 from workbench.metrics.divergence import relative_error
 from workbench.metrics.dtypes import unit_roundoff
-from workbench.metrics.findings import SideName, other_side
+from workbench.metrics.findings import SideName, at_module, other_side
 from workbench.metrics.weights import holder
 from workbench.recorder.modules import hookable
 from workbench.recorder.slots import map_tensors
@@ -161,7 +161,7 @@ def _last_before(trace: Trace, weights: list[str], span: str) -> str:
     """The weight whose module ran last before the span ended."""
 
     def order(name: str) -> int:
-        return trace.sites[holder(trace, name) or ROOT][0].order
+        return at_module(trace, "b", holder(trace, name) or ROOT, "weights", "").order
 
     earlier = [name for name in weights if order(name) <= order(f"{span}.weight")]
     return max(earlier or weights, key=order)

@@ -171,7 +171,7 @@ class _Checker:
                     ranks.append(rank)
                 found += [finding for rank in ranks for finding in rank.findings]
                 results = over_ranks(ranks)
-                cleared = all(result_of(name, results).state == "clean" for name in again.b.sites)
+                cleared = all(result_of(name, results).state == "clean" for name in again.b.judged)
             elif not found:
                 found += jumps.certain_jump(again)
         if not (found or cleared or jumps.within_rounding(again) or side in self.unsteady):

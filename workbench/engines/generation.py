@@ -16,6 +16,7 @@ from workbench.trace.images import Images, no_images
 from workbench.trace.schema import Rows, Step
 
 Ids = Sequence[Sequence[int]]
+Call = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Generator:
         self,
         model: nn.Module,
         kv_cache: KvCache | None = None,
-        through: nn.Module | None = None,
+        through: Call | None = None,
         images: Images = no_images,
     ) -> None:
         self._through, self.images = through, images
@@ -46,6 +47,10 @@ class Generator:
         text = text_config(model)
         pad, size = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", 0)
         self._pad = pad if isinstance(pad, int) and 0 <= pad < size else 0
+
+    def wrapped(self, around: Callable[[Call], Call]) -> Generator:
+        call = around(self._model if self._through is None else self._through)
+        return type(self)(self._model, self._kv_cache, call, self.images)
 
     def _stepper(self) -> Callable[[Step], torch.Tensor]:
         stepper = Stepper(self._model, self._device, self._kv_cache, self._through, self.images)

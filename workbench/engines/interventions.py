@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from workbench.base.errors import UsageError, suggest
+from workbench.recorder.modules import uncompiled
 from workbench.recorder.slots import map_arguments, map_tensors
 
 
 def find_modules(model: nn.Module, names: Iterable[str]) -> dict[str, nn.Module]:
     """The named modules, less those that lie inside another of them."""
-    modules, wanted = dict(model.named_modules()), list(names)
+    modules, wanted = {uncompiled(n): m for n, m in model.named_modules()}, list(names)
     for name in wanted:
         if name not in modules:
             raise UsageError(f"The model has no module {name!r}. {suggest(name, modules)}")

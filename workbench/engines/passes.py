@@ -11,17 +11,20 @@ from torch import nn
 
 from workbench.config.settings import Config
 from workbench.engines import images
+from workbench.engines.compiling import as_already_compiled, eager, plain_linears
 from workbench.engines.generation import Batch, Generator, Ids
 from workbench.engines.interventions import find_modules
 from workbench.engines.stepping import takes_batches, takes_cache
 from workbench.engines.task import Progress, Task
-from workbench.engines.unhooked import LogitLog, eager, has_own_generate, through_generate
+from workbench.engines.unhooked import LogitLog, has_own_generate, through_generate
+from workbench.recorder.compiled import Matmuls
+from workbench.recorder.compiled_hooks import CompiledRecorder
 from workbench.recorder.hooks import Recorder
 from workbench.recorder.modules import hookable
 from workbench.recorder.operations import OperationWatcher
 from workbench.recorder.sink import Sink
 from workbench.recorder.tokenizers import Tokenizer, decode, with_pieces
-from workbench.trace.schema import Sequence, Step, block_of
+from workbench.trace.schema import Detail, Sequence, Step, block_of
 
 Generate = Callable[..., list[list[int]]]
 
@@ -37,7 +40,7 @@ class Passes:
         sequences: list[Sequence],
         tokenizer: Tokenizer | None,
     ) -> None:
-        self.task, self.spool, self.progress = task, sink.spool, progress
+        self.task, self.sink, self.spool, self.progress = task, sink, sink.spool, progress
         self.model, self.sequences, self.tokenizer = model, sequences, tokenizer
         self.where: tuple[str | None, int | None] = (None, None)  # of an exception
         self.cached = config.cache and takes_cache(model)
@@ -51,19 +54,45 @@ class Passes:
     def run(self, generator: Generator, as_the_user: Generator | None) -> None:
         """`as_the_user` is given where hooks may change what the model computes."""
         log = LogitLog()
-        with eager() if as_the_user else nullcontext():
-            chosen = self._record(generator, log if as_the_user else None)
+        with eager() if as_the_user or self.task.watch else nullcontext():
+            follows = self.task.follow is not None
+            chosen = self._record(generator, log if as_the_user else None, follows)
         if self.task.watch:  # only its operations are wanted
             return
         if as_the_user:
-            chosen = self._without_hooks(as_the_user, log)
+            chosen, unhooked = self._without_hooks(as_the_user, self._fed)
+            self._hold_against(log, unhooked, as_the_user)
+        self._own_text(as_the_user or generator, chosen)
+
+    def run_compiled(self, generator: Generator, detail: Detail) -> bool:
+        """The run without hooks comes first, and compiles. Gives False, with nothing recorded, if
+        its matmuls cannot be seen, as in a CUDA graph or where the compiler writes its own.
+        """
+        follows, linears, log = self.task.follow is not None, plain_linears(self.model), LogitLog()
+        chosen, unhooked = self._without_hooks(generator, self._fed if follows else lambda _: None)
+        seen: set[nn.Module] = set()
+        with as_already_compiled(), Matmuls(linears, lambda linear, x, y: seen.add(linear)):
+            self._generate(generator)(self._batches()[0], 1)
+        if 2 * len(seen) <= len(linears):
+            return False
+        for batch, ids in () if follows else zip(self._batches(), chosen):
+            self._update(batch, "fed_ids", ids)
+        self.spool.note(detail=replace(detail, compiled=True))
+        self.recorder = recorder = CompiledRecorder(self.model, self.sink, linears)
+        with as_already_compiled():
+            self._record(generator.wrapped(recorder.around), log, follows=True)
+        self._hold_against(log, unhooked, generator)
+        self._own_text(generator, chosen)
+        return True
+
+    def _own_text(self, generator: Generator, chosen: list[list[list[int]]]) -> None:
         for batch, ids in zip(self._batches(), chosen):
             own = [self.sequences[i].own_ids for i in batch.prompts]
             if own == batch.ids and not self.task.own_text:
                 ids = [_until_they_part(*pair) for pair in zip(ids, self._fed(batch))]
             elif own != batch.ids or ids != self._fed(batch):  # forced tokens hid its own text
                 self.progress("generating freely", batch.number, len(self.groups))
-                ids = self._generate(as_the_user or generator)(replace(batch, ids=own), self.count)
+                ids = self._generate(generator)(replace(batch, ids=own), self.count)
             self._update(batch, "free_ids", ids)
 
     @property
@@ -83,7 +112,9 @@ class Passes:
     def _fed(self, batch: Batch) -> list[list[int]]:
         return [list(self.sequences[i].fed_ids) for i in batch.prompts]
 
-    def _record(self, generator: Generator, log: LogitLog | None) -> list[list[list[int]]]:
+    def _record(
+        self, generator: Generator, log: LogitLog | None, follows: bool
+    ) -> list[list[list[int]]]:
         """Gives, for each batch, what the model chose in the first run."""
         generate = generator.uncached if self.task.one_pass else self._generate(generator)
         chosen = []
@@ -91,7 +122,7 @@ class Passes:
             self.run_number, self.step_number = run, 0
             for batch in self._batches():
                 forced: Ids | None = self._fed(batch)
-                if self.task.follow is None and run == 0:
+                if not follows and run == 0:
                     forced = None if self.cached else generate(batch, self.count)
                 generator.on_logits = log if run == 0 else None
                 ids = self._recorded(generate, batch, forced)
@@ -101,19 +132,24 @@ class Passes:
                     chosen.append(ids)
         return chosen
 
-    def _without_hooks(self, generator: Generator, captured: LogitLog) -> list[list[list[int]]]:
-        generator.on_logits = unhooked = LogitLog()
-        chosen = []
+    def _without_hooks(
+        self, generator: Generator, fed: Callable[[Batch], Ids | None]
+    ) -> tuple[list[list[list[int]]], LogitLog]:
+        unhooked, chosen, generate = LogitLog(), [], self._generate(generator)
         for batch in self._batches():
             self.progress("running without hooks", batch.number, len(self.groups))
-            chosen.append(self._generate(generator)(batch, self.count, self._fed(batch)))
-        generator.on_logits = None
+            forced = fed(batch) or (None if self.cached else generate(batch, self.count))
+            generator.on_logits = unhooked
+            chosen.append(generate(batch, self.count, forced))
+            generator.on_logits = None
+        return chosen, unhooked
+
+    def _hold_against(self, captured: LogitLog, unhooked: LogitLog, generator: Generator) -> None:
         self.sequences = captured.held_against(unhooked, self.sequences)
         if has_own_generate(self.model):
             self.sequences = through_generate(
                 self.model, captured, self.sequences, generator.images
             )
-        return chosen
 
     def _recorded(self, generate: Generate, batch: Batch, forced: Ids | None) -> list[list[int]]:
         try:

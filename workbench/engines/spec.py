@@ -50,9 +50,13 @@ class Spec:
     processes: Callable[[Config], int] = attrgetter("tp")  # that the workbench starts for them
     # The variables for each of several such processes.
     rank_environment: Callable[[Config, int, Path], dict[str, str]] | None = None
+    start_environment: Callable[[Config], dict[str, str]] = lambda config: {}  # of every one
     presets: Mapping[str, tuple[str, dict[str, str], dict[str, str]]] = field(default_factory=dict)
     serving: Serving | None = None
     applies_adapters: bool = False  # it takes `lora=`
+    compiles: bool = False  # it takes `compile=`
+    # The same side in the engine's own arguments, as a pasted command can hold them.
+    spelled: Callable[[Config], Config] = lambda config: config
 
     def loader(self, family: str) -> Loader:
         return self.loaders.get(family, Loader())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -177,7 +177,7 @@ class Stepper:
         model: nn.Module,
         device: torch.device,
         kv_cache: KvCache | None = None,
-        through: nn.Module | None = None,
+        through: Callable[..., Any] | None = None,
         images: Images = no_images,
         last: int = 0,
     ) -> None:

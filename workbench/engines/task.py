@@ -25,6 +25,7 @@ class Task:
     filters: Filters = field(default_factory=Filters)
     repeats: int = 1
     keep_fp32: list[str] = field(default_factory=list)
+    uncompiled: list[str] = field(default_factory=list)
     replace: list[str] = field(default_factory=list)  # modules to swap for the reference's
     reference: str | None = None  # the checkpoint that `replace` draws on
     watch: list[str] = field(default_factory=list)  # modules whose operations to list
@@ -43,6 +44,7 @@ class Task:
 
     def detail(self) -> Detail:
         changes = {"keep_fp32": self.keep_fp32, "replace": self.replace}
+        changes["uncompiled"] = self.uncompiled
         return Detail(
             level="full" if self.level == "auto" else self.level,
             filters=dict(self.filters),

@@ -16,8 +16,15 @@ from workbench.base.text import dtype_name
 from workbench.checkpoint.files import TensorFiles
 from workbench.checkpoint.locate import Checkpoint
 from workbench.checkpoint.outputs import output_of, require_text_model
-from workbench.config.settings import Config
+from workbench.config.settings import OFF, Config
 from workbench.engines import images, tokens
+from workbench.engines.compiling import (
+    compiled_by,
+    eager,
+    uncompiled,
+    why_not_recorded_compiled,
+    without_a_limit,
+)
 from workbench.engines.generation import Generator
 from workbench.engines.interventions import keep_in_fp32, replaced
 from workbench.engines.memory import pass_bytes
@@ -42,7 +49,7 @@ from workbench.recorder.generation import generation_of
 from workbench.recorder.modules import describe
 from workbench.recorder.sink import Sink
 from workbench.recorder.tokenizers import Tokenizer
-from workbench.trace.schema import TRAINING_MODE, Model
+from workbench.trace.schema import TRAINING_MODE, Detail, Model
 from workbench.trace.spool import Spool
 
 # Given a task and this model's dtype, attention and device: a reference to borrow modules from.
@@ -140,13 +147,16 @@ class TorchModel:
             self.load(progress, pass_bytes(self.config, facts.config, sequences))
             self.loaded = True
             spool.note(model=self.describe())
+            if self.config.compiles:
+                self.compiled = compiled_by(str(self.config.compile), self.model)
         labels += [*getattr(self.model, "workbench_labels", ()), *([FP8_LABEL] if kv_dtype else [])]
         overrides = self.overrides()
         if processor is not None and len(sequences) > 1 and self.config.batch != 1:
             overrides |= images.ALONE
-        spool.note(detail=dataclasses.replace(task.detail(), overrides=overrides))
+        detail = dataclasses.replace(task.detail(), overrides=overrides)
+        spool.note(detail=detail)
         is_reference = hasattr(self.model._parameters, "reads_on_demand")
-        plain = is_reference or (self.compiled is None and runs_the_same_under_hooks(self.model))
+        plain = is_reference or (not self.config.compiles and runs_the_same_under_hooks(self.model))
         with borrowed(self.model), ExitStack() as changes:
             self._intervene(task, changes)
             spool.note(labels=labels, **self._what_ran())
@@ -156,17 +166,28 @@ class TorchModel:
             passes = Passes(
                 self.model, self.config, self.sink, task, progress, sequences, self.tokenizer
             )
-            as_the_user = (
-                None
-                if plain or task.watch
-                else self.generator(self.model, kv_cache, self.compiled, pictured)
-            )
+            as_the_user = self.generator(self.model, kv_cache, self.compiled, pictured)
             try:
-                passes.run(self.generator(self.model, kv_cache, images=pictured), as_the_user)
+                if task.watch or not self._ran_compiled(passes, as_the_user, detail):
+                    generator = self.generator(self.model, kv_cache, images=pictured)
+                    passes.run(generator, None if plain or task.watch else as_the_user)
             finally:
                 self.where = passes.where
             if any(is_quantised(module) for module in self.model.modules()):
                 spool.note(**self._what_ran())  # some kernels decide what to run at first use
+
+    def _ran_compiled(self, passes: Passes, generator: Generator, detail: Detail) -> bool:
+        """If a compiled model is to be captured eagerly, the trace says why."""
+        if not self.config.compiles:
+            return False
+        why = why_not_recorded_compiled(self.model)
+        why = why or ("it is split over ranks" if self.config.tp > 1 else None)
+        if why is None and passes.run_compiled(generator, detail):
+            return True
+        why = f"off, since {why or 'its matmuls cannot be seen in its compiled code'}"
+        overrides = {**detail.overrides, "compilation": why}
+        passes.spool.note(detail=dataclasses.replace(detail, overrides=overrides))
+        return False
 
     def _kv_scales(self) -> dict[tuple[int, str], torch.Tensor]:
         return stored_scales(TensorFiles(self.checkpoint.folder)) if self.checkpoint else {}
@@ -184,6 +205,11 @@ class TorchModel:
             )
             changes.enter_context(replaced(self.model, task.replace, replacements))
         changes.enter_context(keep_in_fp32(self.model, [*self.config.keep_fp32, *task.keep_fp32]))
+        changes.enter_context(uncompiled(self.model, [*self.config.uncompiled, *task.uncompiled]))
+        if self.config.compile == OFF:
+            changes.enter_context(eager())
+        elif self.config.compiles:
+            changes.enter_context(without_a_limit())
 
     def _what_ran(self) -> dict[str, Any]:
         modules = self.sink.marked(describe(self.model))
@@ -199,6 +225,7 @@ class TorchModel:
             "device": ", ".join(devices),
             "tp": self.config.tp,
             "kv_cache_dtype": self.config.kv_cache_dtype or own_cache_dtype(self.model) or "auto",
+            "compile": self.config.compiles and self.config.compile,
             "tf32": "on" if on_gpu and tf32_is_on() else None,
         }
         return {"modules": modules, "effective": {k: str(v) for k, v in effective.items() if v}}

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -47,12 +45,6 @@ def runs_the_same_under_hooks(model: nn.Module) -> bool:
             for module in model.modules()
         )
     )
-
-
-def eager() -> AbstractContextManager[object]:
-    """Compiled parts run as plain Python inside this, so that their hooks fire."""
-    able = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
-    return torch.compiler.set_stance("force_eager") if able else nullcontext()
 
 
 def has_own_generate(model: nn.Module) -> bool:

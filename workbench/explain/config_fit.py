@@ -148,7 +148,7 @@ class ConfigFit:
         if len(tied) > 1 and least < t.MOST and layer is not None:
             names = (f"{stack}.{n}" for n in (layer + 1, layer - 1))
             others = (self._name.replace(f"{stack}.{layer}", name, 1) for name in names)
-            for name in [name for name in others if name in self._replay.trace.sites][:1]:
+            for name in [name for name in others if name in self._replay.trace.judged][:1]:
                 there = Trials(self._replay, self._errors, True, name)
                 left = [there.outcome(_together([*chosen, one])) for one, _ in tied]
                 sizes = [math.inf if x is None else float(x.left.norm()) for x in left]

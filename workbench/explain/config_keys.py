@@ -110,7 +110,7 @@ def _with_experts(module: nn.Module) -> list[nn.Module]:
 
 def _acts_within(name: str, trials: Trials, module: nn.Module) -> bool:
     is_shared = block_of(name)[1] is None and bool(module._buffers)
-    return name not in trials.replay.trace.sites and (is_shared or is_within(name, trials.module))
+    return name not in trials.replay.trace.judged and (is_shared or is_within(name, trials.module))
 
 
 @cache

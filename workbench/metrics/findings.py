@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Literal
 
 from workbench.trace.reader import Trace
-from workbench.trace.schema import Record
+from workbench.trace.schema import ROOT, Record, enclosing
 
 SideName = Literal["a", "b"]
 SIDES: tuple[SideName, SideName] = ("a", "b")
@@ -87,7 +87,8 @@ def at_module(
     trace: Trace, side: SideName, module: str, kind: str, what: str, why: str | None = None
 ) -> Finding:
     """A finding that belongs to no token."""
-    first, layer = trace.sites[module][0], trace.modules[module].layer
+    seen = module if module in trace.judged else enclosing(module, trace.judged) or ROOT
+    first, layer = trace.judged[seen][0], trace.modules[module].layer
     return Finding(side, module, kind, what, why, layer, step=first.step, order=first.order)
 
 

@@ -13,7 +13,7 @@ from workbench.base.text import number
 from workbench.metrics.dtypes import limits
 from workbench.metrics.findings import Finding, SideName, at_row
 from workbench.metrics.ranges import Ranges
-from workbench.trace.schema import Record, enclosing
+from workbench.trace.schema import ROOT, Record, enclosing
 
 _ANY_PROMPT = -1
 
@@ -68,7 +68,11 @@ def find_nonfinite(ours: Ranges, theirs: Ranges, side: SideName) -> NonFinite:
         for row in extent.bad_rows:
             prompt = rows.prompt[row] if rows else _ANY_PROMPT
             prompts = [prompt] if rows else range(len(trace.manifest.sequences))
-            if all((record.owner, p) not in tainted for p in (*prompts, _ANY_PROMPT)):
+            # In compiled code it can arrive unseen, by the residual stream.
+            is_carried = record.owner in trace.spans and (ROOT, prompt) in tainted
+            if not is_carried and all(
+                (record.owner, p) not in tainted for p in (*prompts, _ANY_PROMPT)
+            ):
                 earlier = from_padding.get((record.owner, prompt))
                 findings.append(earlier or _origin(ours, theirs, side, record, row))
             # A caller that was not recorded hands the value on unseen.

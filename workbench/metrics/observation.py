@@ -81,10 +81,10 @@ class Observation:
 
 def _execution_order(a: Trace, b: Trace) -> list[str]:
     """The order of the side with more sites, with the other's own put in after their neighbours."""
-    longer, shorter = sorted((a, b), key=lambda trace: -len(trace.sites))
-    order, previous = list(longer.sites), None
-    for name in shorter.sites:
-        if name not in longer.sites:
+    longer, shorter = sorted((a, b), key=lambda trace: -len(trace.judged))
+    order, previous = list(longer.judged), None
+    for name in shorter.judged:
+        if name not in longer.judged:
             order.insert(0 if previous is None else order.index(previous) + 1, name)
         previous = name
     return order
@@ -100,7 +100,7 @@ def observe(a: Trace, b: Trace) -> Observation:
         data = tuple(tuple(record.stored for record in records) for records in (in_a, in_b))
         if data not in known:
             known[data] = diverge(alignment, in_a, in_b, name in logits)
-        module = a.modules[name] if in_a else b.modules[name]
+        module = a.modules[name] if name in a.judged else b.modules[name]
         extents = (ranges_a.site(name) if in_a else None, ranges_b.site(name) if in_b else None)
         sites.append(Site(module, known[data], *extents))
     harm, kl = measure_harm(alignment)

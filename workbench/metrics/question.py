@@ -20,6 +20,7 @@ from workbench.trace.reader import Trace
 # Bookkeeping in a model's config, and what the settings already cover.
 _NOT_ARITHMETIC = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "architectures")
 _SWITCHABLE = ("tp", "dtype", "attention", "kv_cache_dtype", "engine")
+_ASKED = ("env.", "arg.", "batch", "cache", "keep_fp32", "compile", "uncompiled", "cuda_graphs")
 _A_CHAT = "; the prompt is a chat, so compare the chat templates"
 _DIGESTS = {"checkpoint_digest": "checkpoint", "adapter_digest": "lora"}
 _VERSIONS = ("torch", *specs(), "gpu")
@@ -82,7 +83,7 @@ def differing_causes(table: list[Setting]) -> list[str]:
     for setting in table if ran else ():
         known = None not in (setting.a, setting.b)
         counts = {
-            "asked": setting.name.startswith(("env.", "arg.", "batch", "cache", "keep_fp32")),
+            "asked": setting.name.startswith(_ASKED),
             "in effect": known,
             "model": setting.name == "adapter_digest"
             or (known and setting.name == "checkpoint_digest"),
@@ -91,8 +92,8 @@ def differing_causes(table: list[Setting]) -> list[str]:
         if setting.differs and counts[setting.group]:
             names.append(_DIGESTS.get(setting.name, setting.name))
     # Another engine brings its own backends and versions along: that is one change.
-    brought = ("attention", "kernel", *_VERSIONS[:-1]) if "engine" in names else ()
-    return [name for name in names if name not in brought]
+    brought = ("attention", "kernel", "compile", *_VERSIONS[:-1]) if "engine" in names else ()
+    return [name for name in dict.fromkeys(names) if name not in brought]
 
 
 def quantisation(trace: Trace) -> Mapping[str, object] | None:

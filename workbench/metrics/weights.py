@@ -39,7 +39,7 @@ def holder(trace: Trace, weight: str) -> str | None:
     name = weight.rpartition(".")[0]
     while name and name not in trace.modules:
         name = name.rpartition(".")[0]
-    return name if name in trace.sites else None
+    return name if name in trace.sites or (name and trace.manifest.detail.compiled) else None
 
 
 def weight_finding(trace: Trace, side: SideName, weight: str, why: str) -> list[Finding]:

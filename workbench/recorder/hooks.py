@@ -31,10 +31,11 @@ from workbench.trace.spool import Spool
 
 
 @dataclass(eq=False)
-class _Hook:
+class Hook:
     name: str
     module: nn.Module
     io: Literal["in", "out"]
+    caller: str | None = None  # where it is not the module whose hook fired last
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Recorder:
     def __init__(
         self, model: nn.Module, spool: Spool, ranks: int = 1, sink: Sink | None = None
     ) -> None:
+        self._modules = hookable(model)
         self._model, self._spool, self._ranks = model, spool, ranks
         self._sink = sink or Sink(spool)
         seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
@@ -81,18 +83,18 @@ class Recorder:
         self._run = 0
         self._trim = HeapTrimmer()
         self.on_block: Callable[[int], None] | None = None  # told each layer that a prefill ends
-        self._tape: Tape[_Hook] | None = None
+        self._tape: Tape[Hook] | None = None
         self._usual: tuple[object, list[Plan | None]] = (None, [])  # a step's marks, and its plans
         # An encoder's rows outlive their step, and a filter would have most copies thrown away.
         self.may_tape = not (seq2seq or self._sink.is_selective)
 
     def __enter__(self) -> Recorder:
         # First in and last out, so that a hook of the user's counts as part of its module.
-        for name, module in hookable(self._model).items():
-            enter = partial(self._enter, _Hook(name, module, "in"))
+        for name, module in self._modules.items():
+            enter = partial(self._enter, Hook(name, module, "in"))
             self._handles += [
                 module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True),
-                module.register_forward_hook(partial(self._leave, _Hook(name, module, "out"))),
+                module.register_forward_hook(partial(self._leave, Hook(name, module, "out"))),
             ]
         return self
 
@@ -121,19 +123,19 @@ class Recorder:
         self._tape = Tape() if self.may_tape and self._sink.decoding else None
 
     def _enter(
-        self, hook: _Hook, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+        self, hook: Hook, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> None:
         tape = self._tape
         if tape is None or kwargs or len(args) != 1 or not tape.add_one(hook, args[0]):
             self._take(hook, argument_tensors(args, kwargs))
 
-    def _leave(self, hook: _Hook, module: nn.Module, args: object, output: object) -> None:
+    def _leave(self, hook: Hook, module: nn.Module, args: object, output: object) -> None:
         if self._tape is None or not self._tape.add_one(hook, output):
             self._take(hook, tensors_of(output))
         if hook.name == ROOT:
             self._end_step()
 
-    def _take(self, hook: _Hook, tensors: list[tuple[str, torch.Tensor]]) -> None:
+    def _take(self, hook: Hook, tensors: list[tuple[str, torch.Tensor]]) -> None:
         if self._tape is not None and self._tape.add(hook, tensors):
             return
         self._play()
@@ -162,13 +164,14 @@ class Recorder:
         return [plan for hook, tensors in events for plan in self._describe(hook, tensors)]
 
     def _describe(
-        self, hook: _Hook, tensors: list[tuple[str, torch.Tensor, torch.Tensor]]
+        self, hook: Hook, tensors: list[tuple[str, torch.Tensor, torch.Tensor]]
     ) -> list[Plan | None]:
         stack, name = self._stack, hook.name
         if hook.io == "in":
             stream, parent = (stack[-1].stream, stack[-1].name) if stack else ("decoder", None)
+            caller = parent if hook.caller is None else hook.caller
             stream = "encoder" if hook.module is self._encoder else stream
-            stack.append(_Call(name, hook.module, self._calls[name], stream, parent))
+            stack.append(_Call(name, hook.module, self._calls[name], stream, caller))
             self._calls[name] += 1
             if name == ROOT:
                 self._image_slots = image_slots((s, t.is_floating_point()) for s, t, _ in tensors)

@@ -97,7 +97,7 @@ class Blocks:
         self.trace, self.names = trace, separable_blocks(skeleton, trace)
         self._known = set(self.names)
         self._members: dict[str, list[str]] = {}
-        for name in trace.sites:
+        for name in trace.judged:
             self._members.setdefault(self.block_of(name) or ROOT, []).append(name)
         # These run in every pass of the model: it reads their cache, as for the length of a mask,
         # and they show what the others of their class return.
@@ -107,7 +107,7 @@ class Blocks:
 
     def members(self, unit: str) -> list[str]:
         """The recorded modules of a block or, for the root, those of no block."""
-        return self._members.get(unit, []) if self.names else list(self.trace.sites)
+        return self._members.get(unit, []) if self.names else list(self.trace.judged)
 
     def block_of(self, module: str) -> str | None:
         name = "{}.{}".format(*block_of(module))

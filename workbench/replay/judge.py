@@ -29,6 +29,7 @@ from workbench.replay.results import Reason
 from workbench.replay.systematic import SystematicTest
 from workbench.replay.tolerance import floor_of, with_tolerances
 from workbench.runner.progress import progress_bar
+from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT, Record, block_of, enclosing
 
 Errors = dict[str, ModuleErrors]
@@ -100,7 +101,7 @@ def _block_by_block(
                 )
                 if errors is None:
                     replay.run_whole()
-                    yield ROOT, judge_modules(replay, replay.trace.sites)
+                    yield ROOT, judge_modules(replay, replay.trace.judged)
                     return
                 yield unit, errors
         finally:
@@ -193,10 +194,10 @@ def _measured(
         by_owner[measured.record.owner].append(measured)
     # Nor can a parent be judged, if a child without weights was not recorded.
     unknown = pins.called & lazy.unknown
-    weightless = {n if n in trace.sites else enclosing(n, trace.sites) for n in unknown}
+    weightless = {n if n in trace.judged else enclosing(n, trace.judged) for n in unknown}
 
     def errors(name: str) -> ModuleErrors:
-        outputs = [record for record in trace.sites[name] if record.slot == PRIMARY]
+        outputs = own_records(trace, name)
         complete = bool(outputs) and all(record.key in pins.pinned for record in outputs)
         complete &= name != ROOT or len(outputs) >= len(trace.manifest.steps)
         blank = ModuleErrors(name, floor_of(replay, name), complete=complete)
@@ -207,6 +208,11 @@ def _measured(
         return replace(blank, local_kl=local_kl).having(by_owner[name])
 
     return list(map(errors, names))
+
+
+def own_records(trace: Trace, name: str) -> list[Record]:
+    """What the reference must give for a module to count as judged."""
+    return trace.spans.get(name) or [r for r in trace.sites[name] if r.slot == PRIMARY]
 
 
 def _is_head(replay: Replay, record: Record) -> bool:

@@ -66,7 +66,7 @@ class Replayed:
 
     def unjudged(self, side: SideName) -> list[str]:
         own = self.results[side]
-        return [name for name in self.seen.traces[side].sites if own[name].state == "unjudged"]
+        return [name for name in self.seen.traces[side].judged if own[name].state == "unjudged"]
 
     @property
     def is_complete(self) -> bool:

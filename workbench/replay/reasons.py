@@ -15,13 +15,15 @@ from workbench.checkpoint.lazy import is_linear, is_tokenwise
 from workbench.formats.kv_cache import KvCache
 from workbench.metrics import tolerances as t
 from workbench.metrics.question import has_exact_cache, quantisation
+from workbench.replay.judge import own_records
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Pinning
 from workbench.replay.recurrence import forgets_state, has_continued_steps, is_recurrent
 from workbench.replay.replay import Replay
 from workbench.replay.results import ModuleResult, Reason
 from workbench.replay.tolerance import worst_columns
-from workbench.trace.schema import PRIMARY, Record, enclosing
+from workbench.trace.reader import Trace
+from workbench.trace.schema import PRIMARY, ROOT, Record, enclosing, is_block
 
 
 def results_of(
@@ -31,6 +33,7 @@ def results_of(
     reference did not give has no result: it is a part of the module around it.
     """
     trace, results = replay.trace, {}
+    given = {**_after_a_fault_in_the_stream(trace, errors), **given}
     for name, facts in trace.modules.items():
         if trace.manifest.detail.filters and not facts.replayable:
             results[name] = ModuleResult(Reason.LEFT_OUT)
@@ -38,6 +41,18 @@ def results_of(
             reasons += [given[name]] if name in given else []
             results[name] = errors[name].result(min(reasons, key=lambda reason: reason.value))
     return results
+
+
+def _after_a_fault_in_the_stream(
+    trace: Trace, errors: Mapping[str, ModuleErrors]
+) -> dict[str, Reason]:
+    """Compiled code does not show the residual stream. Once it is wrong, every span that reads it
+    differs from the reference, so only the first can be blamed.
+    """
+    readers = [name for name in trace.spans if is_block(name)]
+    faulty = [n for n in ([*readers, ROOT] if readers else ()) if n in errors and errors[n].faulty]
+    faulty.sort(key=lambda name: errors[name].first_fault()[0].record.order)
+    return dict.fromkeys(faulty[1:], Reason.AFTER_A_COMPILED_FAULT)
 
 
 def _reasons(replay: Replay, errors: ModuleErrors) -> Iterator[Reason]:
@@ -48,7 +63,7 @@ def _reasons(replay: Replay, errors: ModuleErrors) -> Iterator[Reason]:
         doubts = [reason for reason, applies in _DOUBTS.items() if applies(replay, errors)]
         yield from () if doubts and ignores_cache_scales(replay, errors) else doubts
     elif errors.complete:
-        first = next(r for r in replay.trace.sites[errors.module] if r.slot == PRIMARY)
+        first = own_records(replay.trace, errors.module)[0]
         if not bool(replay.measure.counted(first).any()):
             yield Reason.NONFINITE_INPUT
         yield Reason.CONVENTION if errors.shifted else Reason.WITHIN_TOLERANCE
@@ -86,7 +101,8 @@ def _has_an_unknown_adapter(replay: Replay, errors: ModuleErrors) -> bool:
 
 
 def _lacks_recurrent_state(replay: Replay, errors: ModuleErrors) -> bool:
-    sites, recurrent = replay.trace.sites, (n for n, m in replay.modules.items() if is_recurrent(m))
+    sites = replay.trace.judged
+    recurrent = (name for name, module in replay.modules.items() if is_recurrent(module))
     mixers = [n for n in recurrent if (n if n in sites else enclosing(n, sites)) == errors.module]
     if not (mixers and has_continued_steps(replay.trace)):
         return False

@@ -66,7 +66,7 @@ class Replay:
             trace,
             rank or 0,
             frozenset(),
-            set(modules) if trace.manifest.detail.filters else set(modules) & {ROOT, *trace.sites},
+            set(modules) if trace.manifest.detail.filters else set(modules) & {ROOT, *trace.judged},
             all(map(is_library_code, modules.values())),
             not (nonfinite.findings or nonfinite.tainted),
         )

@@ -27,6 +27,7 @@ class Reason(Enum):
     NO_RECURRENT_STATE = auto()
     UNREAD_WEIGHTS = auto()
     OTHER_INPUT_ROUNDING = auto()
+    AFTER_A_COMPILED_FAULT = auto()
     MAY_CANCEL = auto()
     OTHER_SIDES_WEIGHTS = auto()
     REFERENCE_IN_DOUBT = auto()

@@ -14,6 +14,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import select
 import shutil
 import signal
@@ -27,6 +28,7 @@ from typing import TypedDict
 
 from workbench.base.files import stamp
 from workbench.base.heap import young_collections_only
+from workbench.config.engines import WARM_UP
 from workbench.runner import worker
 
 _IMPORTS = (
@@ -56,6 +58,9 @@ class Request(TypedDict):
 def _import_all() -> None:
     asked = os.environ.get(_ASK_NVML)
     os.environ[_ASK_NVML] = "1"
+    if WARM_UP in os.environ:
+        with suppress(Exception):
+            pkgutil.resolve_name(os.environ[WARM_UP])()
     for name in _IMPORTS:
         with suppress(Exception):  # the worker will meet it again, and report it
             importlib.import_module(name)

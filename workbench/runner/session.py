@@ -122,6 +122,7 @@ class WorkerSession(Session):
         for_rank = spec.rank_environment if spec.processes(self.config) > 1 else None
         for rank in range(spec.processes(self.config) if for_rank else 1):
             env = for_rank(self.config, rank, folder) if for_rank else {}
+            env |= spec.start_environment(self.config)
             self._workers.append(WorkerProcess(python, folder, rank, env, self.config.env))
 
     def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:

@@ -23,7 +23,8 @@ from workbench.checkpoint.locate import (
 from workbench.checkpoint.skeleton import model_classes
 from workbench.checkpoint.wrapped import wraps
 from workbench.config.engines import PASTED
-from workbench.config.settings import Config
+from workbench.config.settings import COMPILED, Config
+from workbench.engines.compiling import is_compiled
 from workbench.engines.locations import engine_python
 from workbench.engines.registry import create_engine
 from workbench.engines.replacement import from_checkpoint
@@ -113,7 +114,8 @@ def _read(side: object) -> Side:
         return Side(side)
     if isinstance(side, nn.Module):
         compiled = side if "_orig_mod" in side._modules else None
-        return Side(Config(), module=_unwrapped(side), compiled=compiled)
+        config = Config(compile=COMPILED if is_compiled(side) else None)
+        return Side(config, module=_unwrapped(side), compiled=compiled)
     raise UsageError(
         f"A side cannot be a {type(side).__name__}. Pass pairs such as 'dtype=fp16', a Config, "
         "a trace or its path, or a torch module."
@@ -205,6 +207,8 @@ def _configured(
     config, checkpoint = _located(config, found)
     config = _with_its_engine(config, checkpoint)
     _require_adapter(config)
+    if config.compiles and not spec_of(config).compiles:
+        raise UsageError(f"engine={config.engine} takes no compile=. Leave it out of this side.")
     interpreter(config)
     return replace(side, config=config, checkpoint=checkpoint)
 

@@ -6,18 +6,13 @@ from collections.abc import Iterable, Mapping
 
 from workbench.config.conditions import CONDITIONS, Conditions
 from workbench.config.pairs import decoded
-from workbench.config.settings import Config
+from workbench.config.settings import OFF, Config
 from workbench.engines.spec import spec_of
 
 Change = Mapping[str, str | None]  # the new value of each key; None leaves the key out
-_OF_ANY_ENGINE = ("tp", "kernel", "kv_cache_dtype", "attention", "cache", "batch", "dtype")
-
-
-def changed(config: Config, change: Change) -> Config:
-    pairs = [
-        (key, value) for key, value in {**config.pairs(), **change}.items() if value is not None
-    ]
-    return Config.from_pairs(pairs).replace(pasted=config.pasted, ignored=config.ignored)
+_OF_ANY_ENGINE = (
+    *("compile", "tp", "kernel", "kv_cache_dtype", "attention", "cache", "batch", "dtype"),
+)
 
 
 def bare_name(key: str) -> str:
@@ -29,14 +24,16 @@ def removable(config: Config) -> list[str]:
     """The keys that can be taken away from a side, the likeliest cause of a fault first."""
     serving = spec_of(config).serving
     if serving is None:
-        return [key for key in _OF_ANY_ENGINE if key in config.pairs()]
+        pairs = {**config.pairs(), "compile": config.compiles}
+        return [key for key in _OF_ANY_ENGINE if pairs.get(key)]
     return serving.reducible(config)
 
 
 def removal(config: Config, keys: Iterable[str]) -> Change:
     """Take these settings away, along with any that mean nothing without them."""
     serving = spec_of(config).serving
-    plain, bound = (serving.plain, serving.bound) if serving else ({}, {})
+    plain = serving.plain if serving else {"compile": OFF}
+    bound = serving.bound if serving else {"compile": ("uncompiled",)}
     return {key: plain.get(key) for first in keys for key in (first, *bound.get(first, ()))}
 
 

@@ -32,13 +32,14 @@ from workbench.placement import answer
 from workbench.runner.pair import following
 from workbench.runner.session import Session
 from workbench.runner.sides import Side
-from workbench.search.changes import Change, changed
+from workbench.search.changes import Change
+from workbench.search.compiled import COMPILE, in_every_layer
 from workbench.search.keep_dense import keep_dense_for
 from workbench.search.starts import fault_of
 from workbench.search.switches import NUMERICAL, Switches
 from workbench.search.trials import CureSearch, Trial
 from workbench.trace.reader import Trace
-from workbench.trace.schema import LOGPROBS, ROOT
+from workbench.trace.schema import LOGPROBS, ROOT, is_block
 
 _MOST_PRUNING_TRIALS = 12
 
@@ -113,7 +114,7 @@ class Cure:
                 untried.append(text)
                 continue
             loads += 1
-            side = dataclasses.replace(self.side, config=changed(self.side.config, change))
+            side = dataclasses.replace(self.side, config=self.side.config.changed(change))
             attempt = self._try_logprobs if self.trace.is_logprobs else self._try
             with side.session(f"cure {text}") as session:
                 trial = attempt(session, side, text)
@@ -129,8 +130,9 @@ class Cure:
         return CureSearch(self.case.seen.harm, tuple(trials), loads, tuple(untried))
 
     def _as_typed(self, trial: Trial, change: Change) -> Trial:
-        config = changed(self.side.config, change)
-        recipe = Scrubber().text(rewrite(config) or "") or self._command(self.name, config)
+        config = self.side.config.changed(change)
+        recipe = Scrubber().text(rewrite(spec_of(config).spelled(config)) or "")
+        recipe = recipe or self._command(self.name, config)
         fields = {k: value for k, value in change.items() if value and hasattr(config, k)}
         return dataclasses.replace(
             trial, recipe=recipe, settings=fields if fields == change else {}
@@ -151,6 +153,9 @@ class Cure:
         return self.case.reference.model(self.name, dtype, attention, device).model
 
     def _repair_modules(self) -> list[Trial]:
+        if COMPILE in self.case.evidence.trigger:
+            with self.side.session("cure") as session:
+                return [self._smallest_part_uncompiled(session)]
         reference = self.case.reference
         folder = reference and (reference.folders["a"] or reference.folders["b"])
         can_replace = reference is not None and (self.side.module is not None or folder)
@@ -161,6 +166,23 @@ class Cure:
                 if not any(trial.cured or trial.error for trial in trials):
                     trials.append(self._smallest_set(session, method, str(folder)))
         return trials
+
+    def _smallest_part_uncompiled(self, session: Session) -> Trial:
+        """The culprit, then its like in every layer, then the modules around those."""
+        name = self._suspects()[0]
+        parts = [[name]]
+        while name != ROOT:
+            parts.append(in_every_layer(self.trace, name))
+            name = ROOT if is_block(name) else name.rpartition(".")[0]
+        for names in (names for n, names in enumerate(parts) if names not in parts[:n]):
+            change = f"leave uncompiled: {listing(names, 3)}"
+            trial = self._try(session, self.side, change, uncompiled=names)
+            if trial.cured or trial.error:
+                break
+        if self.side.is_config:
+            kept = dict.fromkeys([*self.side.config.uncompiled, *names])
+            return self._as_typed(trial, {"uncompiled": "+".join(kept)})
+        return dataclasses.replace(trial, recipe=self._recipe("uncompiled", names))
 
     def _smallest_set(self, session: Session, method: str, folder: str) -> Trial:
         """Double the set until it cures, then drop each module that the cure does not need."""
@@ -196,6 +218,12 @@ class Cure:
         return best
 
     def _recipe(self, method: str, names: list[str]) -> str | None:
+        if method == "uncompiled":
+            return (
+                f"for name in {names!r}:  # before compiling\n"
+                "    part = model.get_submodule(name)\n"
+                "    part.forward = torch.compiler.disable(part.forward)"
+            )
         if method == "replace":
             return (
                 f"for name in {names!r}:\n    model.set_submodule(name, sound.get_submodule(name))"

@@ -11,6 +11,7 @@ from workbench.config.conditions import PROMPTS
 from workbench.config.prompts import Prompt, Prompts
 from workbench.engines.task import Task
 from workbench.engines.tokens import hub_tokenizer, load_tokenizer, tokenizer_in
+from workbench.recorder.facts import model_config
 from workbench.recorder.tokenizers import Tokenizer
 from workbench.runner.sides import Side
 
@@ -21,16 +22,19 @@ _PERIOD = 8  # so that n-gram speculation finds a draft
 
 
 def _tokenizer(side: Side) -> Tokenizer | None:
-    assert side.checkpoint is not None
-    if side.tokenizer is not None:
+    if side.tokenizer is not None or side.checkpoint is None:
         return load_tokenizer(side.tokenizer) if isinstance(side.tokenizer, str) else side.tokenizer
     found, revision = tokenizer_in(side.checkpoint.folder), side.checkpoint.revision
     return hub_tokenizer(side.checkpoint.name, revision) if found is None and revision else found
 
 
 def probe_prompts(side: Side, given: list[Prompt], new_tokens: int) -> list[Prompt]:
-    assert side.checkpoint is not None
-    model, tokenizer = read_json(side.checkpoint.folder / "config.json"), _tokenizer(side)
+    if side.module is not None:
+        model = model_config(side.module)
+    else:
+        assert side.checkpoint is not None
+        model = read_json(side.checkpoint.folder / "config.json")
+    tokenizer = _tokenizer(side)
     limits = (context_length(model), side.config.engine_arguments().get("max_model_len"))
     room = [limit - new_tokens for limit in limits if type(limit) is int and limit > 0]
     most, vocabulary = max(1, min([_LONG, *room])), dimension(model, "vocabulary") or 100

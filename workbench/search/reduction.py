@@ -14,7 +14,6 @@ from workbench.config.settings import Config
 from workbench.search.changes import (
     Change,
     allowed_conditions,
-    changed,
     removable,
     removal,
     switching_off,
@@ -53,7 +52,7 @@ class Reduction:
         failing = self._first
         while cause := self._cause(failing):
             self.causes.append(cause)
-            config = changed(failing.side.config, cause.remedy)
+            config = failing.side.config.changed(cause.remedy)
             if not cause.settings and self._is_known_to_cure(config, failing):
                 self.is_cured = True
                 return
@@ -81,7 +80,7 @@ class Reduction:
         smallest, needed = self._needed(failing.side.config)
         config = smallest.side.config
         # If it does not load without a setting, that does not show that the fault goes away.
-        fewer = {key: self._start(changed(config, removal(config, [key]))) for key in needed}
+        fewer = {key: self._start(config.changed(removal(config, [key]))) for key in needed}
         proved = tuple(key for key in needed if self._is_right(fewer[key]))
         if proved:
             sets = smallest.sets or ((),)
@@ -95,7 +94,7 @@ class Reduction:
 
         def with_only(kept: Sequence[str]) -> Run:
             gone = [key for key in settings if key not in kept]
-            run = self._start(changed(config, removal(config, gone)))
+            run = self._start(config.changed(removal(config, gone)))
             if run.fails_like(self._first) and not self.causes:
                 self.smallest = run
             return run
@@ -131,7 +130,7 @@ class Reduction:
             if not (breaks_each and is_needed) or any({*some} <= {*off} for some in refused):
                 continue
             remedy = switching_off(config, off)
-            run = self._start(changed(config, remedy))
+            run = self._start(config.changed(remedy))
             if self._is_right(run):
                 return Cause((), tuple(sets), remedy, run)
             if run.fault and not run.fails_like(self._first):
@@ -144,7 +143,7 @@ class Reduction:
     def _switch_at_fault(self, config: Config) -> Cause | None:
         """With nothing else to blame, the fault may come from switching a condition off."""
         for key in self._switches(config):
-            run = self._start(changed(config, {key: None}), CONDITIONS)
+            run = self._start(config.changed({key: None}), CONDITIONS)
             if self._is_right(run):
                 return Cause((key,), ((),), {key: None}, run)
         return None

@@ -6,6 +6,7 @@ later is recorded then.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from workbench.runner.sides import Side
 from workbench.search.changes import allowed_conditions, hookable
 from workbench.search.engine_runs import Ahead, EngineRuns
 from workbench.trace.reader import Trace
+from workbench.trace.schema import Outcome
 from workbench.verdict.trigger import failing_sets
 
 Judge = Callable[[Side, Trace], Investigation]  # an audit
@@ -85,11 +87,17 @@ class Run:
         return replace(self.side, config=config.replace(batch=1) if alone else config)
 
     def fails_like(self, other: Run) -> bool:
-        """Two crashes are alike if they raise one type of exception at one stage. So a start that
-        runs out of memory, once a setting is gone, is not taken for the fault that is sought.
+        """Two crashes are alike if one function raises one type of exception at one stage. So a
+        start that runs out of memory, once a setting is gone, is not taken for the fault.
         """
-        ours, theirs = (run.case.seen.b.manifest.outcome.exception for run in (self, other))
+        ours, theirs = (_raised(run.case.seen.b.manifest.outcome) for run in (self, other))
         return self.fault is other.fault and ours == theirs
+
+
+def _raised(outcome: Outcome) -> tuple[str | None, list[str]]:
+    """A traceback begins with the root cause, whose last frame is where it was raised."""
+    root = re.split(r"\n(?=\S)", outcome.traceback or "", maxsplit=1)[0]
+    return outcome.exception, re.findall(r", line \d+, in (.+)", root)[-1:]
 
 
 def _serves(side: Side) -> bool:

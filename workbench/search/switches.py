@@ -11,7 +11,8 @@ from workbench.explain.investigation import Investigation
 from workbench.metrics.findings import SideName, other_side
 from workbench.metrics.question import cache_dtype
 from workbench.runner.capabilities import capabilities
-from workbench.search.changes import Change, bare_name, changed, removable, removal, switching_off
+from workbench.search.changes import Change, bare_name, removable, removal, switching_off
+from workbench.search.compiled import COMPILE
 from workbench.trace.reader import Trace
 
 NUMERICAL = ("overflow", "underflow", "precision")
@@ -54,7 +55,7 @@ class Switches:
             changes += [*self.cache(), *self._ranks(), *self._wider(), *self._serving()]
         distinct: dict[Config, Change] = {}
         for change in changes:
-            distinct.setdefault(changed(self._config, change), change)
+            distinct.setdefault(self._config.changed(change), change)
         return [change for config, change in distinct.items() if config != self._config]
 
     def cache(self) -> list[Change]:
@@ -69,7 +70,9 @@ class Switches:
         config, names = self._config, self._case.evidence.trigger
         changes = [removal(config, [key]) for key in removable(config) if bare_name(key) in names]
         changes += [switching_off(config, [name]) for name in names if name in CONDITIONS]
-        return _each_then_all(changes)
+        # Tracing with no code generation keeps more than switching the compiler off does.
+        milder = [{COMPILE: "eager"}] * (COMPILE in names and config.compile != "eager")
+        return [*milder, *_each_then_all(changes)]
 
     def _ranks(self) -> list[Change]:
         theirs = self._theirs.get("tp", "1")

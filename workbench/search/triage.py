@@ -14,7 +14,7 @@ from enum import Enum
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, printable
 from workbench.config.conditions import Conditions, in_order
-from workbench.config.settings import Config
+from workbench.config.settings import COMPILED, Config
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
@@ -194,9 +194,9 @@ def _safe_pairs(config: Config) -> dict[str, str]:
 
 
 def _pair(config: Config, key: str) -> str:
-    """A setting for a sentence. One that the side does not spell out is a switch left off."""
-    value = _safe_pairs(config).get(key, "false")
-    return bare_name(key) + f"={value}" * bool(_PLAIN_VALUE.fullmatch(value))
+    """A setting for a sentence. One that the side does not spell out is on by default."""
+    value = _safe_pairs(config).get(key, COMPILED)
+    return bare_name(key) + f"={value}" * bool(value != COMPILED and _PLAIN_VALUE.fullmatch(value))
 
 
 def _differences(own: Config, other: Config) -> list[str]:

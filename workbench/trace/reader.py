@@ -47,6 +47,7 @@ from workbench.trace.tables import DamagedError
 from workbench.trace.validate import OversizedError, read_manifest
 
 Key = tuple[int, str, int, str, str]
+_OF_ONE_RUN = ("_ranks", "sites", "spans", "judged")
 
 
 class Trace:
@@ -187,7 +188,11 @@ class Trace:
         around = {
             name: outer for name in silent if (outer := enclosing(name, recorded)) is not None
         }
-        return (replace(r, parent=around[r.parent]) if r.parent in around else r for r in tensors)
+        keeps = "in" if self.manifest.detail.compiled else None  # see `spans`
+        return (
+            replace(r, parent=around[r.parent]) if r.parent in around and r.io != keeps else r
+            for r in tensors
+        )
 
     def records(self, run: int = 0) -> list[Record]:
         """One record for each tensor of a run, in execution order: that of its lowest rank."""
@@ -196,7 +201,7 @@ class Trace:
     def of_run(self, run: int) -> Trace:
         """One of the repeats, as a trace of its own."""
         view = Trace.__new__(Trace)
-        vars(view).update({k: v for k, v in vars(self).items() if k not in ("_ranks", "sites")})
+        vars(view).update({k: v for k, v in vars(self).items() if k not in _OF_ONE_RUN})
         vars(view)["digest"] = f"{self.digest}/{run}"
         vars(view)["_owner"] = self  # the file closes with it
         tensors = tuple(replace(r, run=0) for r in self.manifest.tensors if r.run == run)
@@ -225,6 +230,22 @@ class Trace:
         for record in outputs:
             sites.setdefault(record.module, []).append(record)
         return sites
+
+    @cached_property
+    def spans(self) -> dict[str, list[Record]]:
+        """The compiled modules, which have no outputs here, with the inputs that they hand on."""
+        spans: dict[str, list[Record]] = {}
+        for record in self.records() if self.manifest.detail.compiled else ():
+            if record.io == "in" and record.parent is not None and record.parent not in self.sites:
+                spans.setdefault(record.parent, []).append(record)
+        return spans
+
+    @cached_property
+    def judged(self) -> dict[str, list[Record]]:
+        """The `sites` and the `spans`: each module that answers for some record, with those."""
+        if not self.spans:
+            return self.sites
+        return dict(sorted({**self.sites, **self.spans}.items(), key=lambda one: one[1][0].order))
 
     @property
     def logits(self) -> list[Record]:

@@ -314,6 +314,7 @@ class Detail:
     unapplied: dict[str, str] = field(default_factory=dict)  # settings with no effect, and why
     interventions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     gaps: tuple[tuple[str, str, str], ...] = ()  # that the engine met: what, why and the next step
+    compiled: bool = False  # of compiled code, only the matmuls were recorded
     next_step: str | None = None  # after logprobs: what would record its modules
 
 

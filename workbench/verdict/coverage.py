@@ -50,7 +50,8 @@ def checks_of(checked: Checked) -> list[Check]:
             s.unhooked_error for s in trace.manifest.sequences if s.unhooked_error is not None
         ]
         if errors:
-            detail = f"its logits are within {percent(max(errors))} of the captured run's"
+            how = f"within {percent(max(errors))} of" if max(errors) else "identical to"
+            detail = f"its logits are {how} the captured run's"
             checks.append(Check(f"{side.upper()} without hooks", True, detail))
     for side, scored in checked.scored.items():
         outcomes = (
@@ -91,9 +92,10 @@ def _replays(replayed: Replayed) -> Iterator[Check]:
         if obstacle and obstacle is not ONLY_LOGPROBS:
             yield Check(name, False, obstacle.why)
         elif side in replayed.judged:
-            judged = len(trace.sites) - len(replayed.unjudged(side))
-            total = count(len(trace.sites), "module")
-            yield Check(name, True, f"{judged} of {total} judged on their own inputs")
+            judged = len(trace.judged) - len(replayed.unjudged(side))
+            total = count(len(trace.judged), "module")
+            spans = f", {len(trace.spans)} of them as compiled spans" * bool(trace.spans)
+            yield Check(name, True, f"{judged} of {total} judged on their own inputs{spans}")
 
 
 def _experts_reached(trace: Trace) -> list[Check]:
@@ -132,6 +134,11 @@ def notes_of(checked: Checked) -> list[str]:
             "counts of inf and NaN are lower bounds. Capture with --level full for exact figures."
         )
     for side, trace in seen.traces.items():
+        if trace.manifest.detail.compiled:
+            notes.append(
+                f"{side.upper()} was recorded as it runs compiled. That shows each linear's input "
+                "and output, and what lies between two linears is judged as one span."
+            )
         if changed := [f"{k}: {v}" for k, v in trace.manifest.detail.overrides.items()]:
             notes.append(f"Capture overrode in {side.upper()}: {'; '.join(changed)}.")
     if seen.has_logprobs:  # a server's repeats have no counterpart in a saved trace

@@ -186,7 +186,8 @@ def _unread(trace: Trace, side: SideName) -> Iterator[Gap]:
     names = trace.manifest.model.unread_weights
     stacks = {module.stack for module in trace.modules.values()} - {None}
     stacks |= {stack.partition(".")[2] for stack in stacks if stack}  # stored with no prefix
-    near = [n for n in names if block_of(n)[0] in stacks or n.rpartition(".")[0] in trace.sites]
+    ran = trace.modules if trace.manifest.detail.compiled else trace.sites
+    near = [n for n in names if block_of(n)[0] in stacks or n.rpartition(".")[0] in ran]
     if names:
         yield Gap(
             f"{count(len(names), 'tensor')} of {side.upper()}'s checkpoint "
@@ -281,7 +282,7 @@ def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
     groups: dict[tuple[str, str, tuple[str, ...]], list[SideName]] = {}
     for side in (side for side in seen.traces if side not in checked.scored):
         names: dict[tuple[str, str], list[str]] = {}
-        for name in (n for n in seen.traces[side].sites if results[side][n].state == "unjudged"):
+        for name in (n for n in seen.traces[side].judged if results[side][n].state == "unjudged"):
             words = words_for(results[side][name].reason, checked.replayed.obstacles.get(side))
             names.setdefault(words, []).append(name)
         for words, members in names.items():
@@ -290,7 +291,7 @@ def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
         owners = listing(side.upper() for side in sides)
         subject = f"{count(len(modules), 'module')} of {owners}"
         subject += f" ({listing(map(module_name, modules), 3)})"
-        if all(len(seen.traces[side].sites) == len(modules) for side in sides):
+        if all(len(seen.traces[side].judged) == len(modules) for side in sides):
             subject, why = f"every module of {owners}", f"there was no replay ({why})"
         matched = (n in seen.divergences or enclosing(n, seen.divergences) for n in modules)
         yield Gap(subject, why, next_step, matters=not (close and all(matched)))

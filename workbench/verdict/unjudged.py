@@ -43,6 +43,10 @@ _WORDS: dict[Reason, tuple[str, str]] = {
         "the known ways to round them fits",
         "Compare with a kernel that leaves its inputs in 16 bits, such as Marlin.",
     ),
+    Reason.AFTER_A_COMPILED_FAULT: (
+        "they read the residual stream after a fault, and compiled code does not show that stream",
+        "Mend the first fault, and run again.",
+    ),
     Reason.MAY_CANCEL: (
         "they differ from the reference, and the test of whether that cancels did not run",
         REPORT_IT,

@@ -150,7 +150,8 @@ def notes(comparison: Comparison) -> list[str]:
     if risks := fp16_risks(comparison):
         found.append(fp16_warning(risks))
     unmatched = [module_name(site.module.name) for site in seen.sites if site.divergence is None]
-    if unmatched and not (seen.a.failed or seen.b.failed or seen.has_logprobs):
+    is_partial = any(x.failed or x.manifest.detail.compiled for x in seen.traces.values())
+    if unmatched and not (is_partial or seen.has_logprobs):
         found.append(
             f"{count(len(unmatched), 'site')} could not be matched: {listing(unmatched, 4)}."
         )

@@ -47,6 +47,12 @@ def as_pasted(name: str) -> str:
     return name if name != name.lower() else f"--{name.replace('_', '-')}"
 
 
+def is_offline(config: Config) -> bool:
+    """Whether it was pasted from a program that calls `LLM()`, and not from a server."""
+    scan = reading.scan if config.pasted and (reading := read_paste(config.pasted)) else None
+    return scan is not None and (scan.form == "call" or scan.model_args is not None)
+
+
 def rewrite(config: Config) -> str | None:
     """The pasted command, changed to say what `config` says now. None if it was not pasted."""
     reading = read_paste(config.pasted) if config.pasted else None

@@ -22,6 +22,7 @@ from workbench.engines.common.layers import Io, Layers
 from workbench.engines.common.matching import Match
 from workbench.engines.common.names import parent_name
 from workbench.engines.common.residual import Stream
+from workbench.recorder.compiled import Matmuls, Spans, Watched
 from workbench.recorder.layout import Split, inherited_shard, token_axes
 from workbench.recorder.sink import Earlier, Sink, Site
 from workbench.trace.schema import PRIMARY, ROOT, Shard, Step, block_of, is_block
@@ -48,7 +49,12 @@ def floats(values: object) -> list[torch.Tensor]:
 
 class RankCapture:
     def __init__(
-        self, layers: Layers, matches: list[Match], counterparts: dict[str, Counterpart], sink: Sink
+        self,
+        layers: Layers,
+        matches: list[Match],
+        counterparts: dict[str, Counterpart],
+        sink: Sink,
+        is_compiled: bool = False,
     ) -> None:
         self._sink, self.spool, self._counterparts = sink, sink.spool, counterparts
         self._layers, self._place, self._batched = layers, layers.place, layers.has_batch_axis()
@@ -74,6 +80,26 @@ class RankCapture:
         self._undo = ExitStack()
         for match in matches:
             self._hook(match)
+        # In compiled code, hooks fire only inside operations that the compiler leaves whole.
+        self._linears = {m.module: m for m in matches if layers.role(m.module) == "linear"}
+        watched = {linear: self._watched(linear) for linear in self._linears}
+        self._matmuls = Matmuls(watched, self._matmul) if is_compiled else None
+        self._spans, self._watching = Spans(), self._undo.enter_context(ExitStack())
+
+    def _watched(self, module: nn.Module) -> Watched:
+        linear = self._layers.linear(module)
+        inputs, outputs = linear.inputs // linear.input_shards, sum(w for w, _ in linear.parts)
+        return Watched(inputs, outputs, self._layers.bias(module))
+
+    def _matmul(self, linear: nn.Module, x: torch.Tensor, y: torch.Tensor | None) -> None:
+        match = self._linears[linear]
+        if self._stack and self._stack[-1].match is match:
+            return
+        is_term = self._layers.linear(linear).input_shards > 1
+        if y is not None and is_term and not self._layers.leaves_sum_unreduced(linear):
+            y = self._layers.summed_over_ranks(y)
+        self._enter(match, linear, (x,), {})
+        self._leave(match, linear, (), y)
 
     def _hook(self, match: Match) -> None:
         module, name = match.module, match.names[0]
@@ -126,8 +152,11 @@ class RankCapture:
         for value, site in self._early or ():
             self._sink.keep(value, None, self._sink.plan(value, site))
         self._early = None if self._early is None else []
+        if self._matmuls is not None:
+            self._watching.enter_context(self._matmuls)
 
     def pause(self) -> None:
+        self._watching.close()
         self._decide(self._was_separate)
         self._is_on = False
 
@@ -312,6 +341,8 @@ class RankCapture:
         )  # its choices come after its linear's call
         number = 0 if is_routing else self._calls[name] if number is None else number
         parent = ROOT if is_block(name) and io == "in" else self._owner(name) if name else None
+        if self._matmuls is not None and (io, slot) == ("in", PRIMARY):
+            parent = self._spans.owner(name, value)
         site = (name, number, io, slot, parent, "decoder", axes, shard)
         return self._sink.keep(value, earlier, self._sink.plan(value, site))
 

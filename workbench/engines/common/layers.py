@@ -85,6 +85,9 @@ class Layers(Protocol):
     def linear(self, module: nn.Module) -> Linear:
         """For a module whose role is `linear`."""
 
+    def bias(self, linear: nn.Module) -> torch.Tensor | None:
+        """What this rank adds to its product. Of ranks that each hold a term of a sum, one does."""
+
     def fused_parts(self) -> dict[str, list[str]]:
         """The projections in each fused one, as in `{"qkv_proj": ["q_proj", ...]}`."""
 

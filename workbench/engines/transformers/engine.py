@@ -57,8 +57,13 @@ class TransformersEngine(TorchModel):
             raise UsageError("An adapter needs PEFT. Run `pip install peft`, or add engine=vllm.")
         if self.adapter is not None and config.tp > 1:
             raise UsageError("transformers cannot split an adapter. Use tp=1, or engine=vllm.")
-        if config.tp > 1 and is_older():
-            raise UsageError("tp= needs transformers 5 or later. Leave it out of this side.")
+        if (config.tp > 1 or config.compiles) and is_older():
+            key = "compile" if config.compiles else "tp"
+            raise UsageError(f"{key}= needs transformers 5 or later. Leave it out of this side.")
+        if config.uncompiled and not config.compiles:
+            raise UsageError("uncompiled= takes modules out of a compiled model. Add compile=.")
+        if not config.cuda_graphs:
+            raise UsageError("cuda_graphs= is a setting of vLLM. Leave it out of this side.")
         self.depth: int | None = None
         self.missing: tuple[str, ...] = ()
         self.unread: tuple[str, ...] = ()

@@ -24,4 +24,5 @@ SPEC = Spec(
     quantised_by=GPTQMODEL.name,
     rank_environment=rank_environment,
     applies_adapters=True,
+    compiles=True,
 )

@@ -21,11 +21,13 @@ from workbench.config.conditions import (
     in_order,
 )
 from workbench.config.settings import Config
+from workbench.engines.vllm import compiling
 from workbench.engines.vllm.replicas import replica_size
 
 SWITCHES = {PREFIX_CACHE: "enable_prefix_caching", CHUNKED_PREFILL: "enable_chunked_prefill"}
 OLDEST = "0.11"
 _ATTENTION_ARGUMENT = "0.13"
+_GPU_SHARE = 0.92  # 0.33's default. Later releases take all, and capture needs some room.
 _CPU_KV_BYTES = 2**29
 _SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 
@@ -43,28 +45,6 @@ def visible_cards(first: int, count: int | None = None) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards = visible.split(",") if visible else map(str, range(torch.cuda.device_count()))
     return ",".join(list(cards)[first:][:count])
-
-
-def needs_standins(config: Config) -> bool:
-    """The makers' wheel is a CUDA build, and has none of the compiled operations for a CPU."""
-    on_cpu = config.device == "cpu" or torch.cuda.device_count() == 0
-    return on_cpu and "cpu" not in metadata.version("vllm")
-
-
-def environment(standins: bool) -> dict[str, str]:
-    """Defaults, to be set before vLLM is imported."""
-    common = {
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that a batch is scheduled alike each time
-    }
-    on_cpu = {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "TORCHDYNAMO_DISABLE": "1",
-    }
-    return common | (on_cpu if standins else {})
 
 
 def gpu_bytes(cards: int) -> int | None:
@@ -85,7 +65,6 @@ def linear_backend(kernel: str) -> str:
 def standin_arguments(ranks: int, model: Mapping[str, Any]) -> dict[str, Any]:
     """Only what the stand-ins cannot run without. Every other default is the one that a GPU has."""
     return {
-        "compilation_config": {"mode": 0, "custom_ops": ["none"]},
         # -1 is the model's own, lowered until the cache has room. vLLM needs it to be declared.
         "max_model_len": -1 if context_length(model) else None,
         "kv_cache_memory_bytes": _CPU_KV_BYTES,
@@ -97,6 +76,7 @@ def engine_arguments(config: Config, standins: bool, model: Mapping[str, Any]) -
     """The user's settings in vLLM's words. `model` is the checkpoint's config."""
     from vllm import EngineArgs
 
+    config = compiling.spelled(config)
     known, ranks = {field.name for field in dataclasses.fields(EngineArgs)}, replica_size(config)
     arguments: dict[str, Any] = {"dtype": config.dtype, "tensor_parallel_size": config.tp}
     if standins:
@@ -118,6 +98,10 @@ def engine_arguments(config: Config, standins: bool, model: Mapping[str, Any]) -
         # A paste may come from a release with other flags. Replicas are set by variables.
         if name in known and not name.startswith("data_parallel_"):
             arguments[name] = value
+    if standins:
+        arguments["compilation_config"] = compiling.on_standins(arguments)
+    elif "kv_cache_memory_bytes" not in arguments:
+        arguments.setdefault("gpu_memory_utilization", _GPU_SHARE)
     if standins and arguments.get("quantization") in ("awq_marlin", "auto_awq"):
         arguments["quantization"] = "awq"  # the same loader, by the one name that it has on a CPU
     if config.layers:
@@ -134,27 +118,24 @@ def conditions(config: Config) -> Conditions:
     return in_order(names)
 
 
-def capture_overrides(arguments: dict[str, Any]) -> dict[str, Any]:
-    """What must change for hooks to fire, each once for each token. None leaves an argument out."""
-    needed: dict[str, Any] = {}
-    speculation = arguments.get("speculative_config")
+def capture_changes(config: Config) -> dict[str, str | None]:
+    """The pairs that must change for each token to be recorded, once. None leaves a key out."""
+    given = config.engine_arguments()
+    speculation = given.get("speculative_config")
     method = speculation.get("method") if isinstance(speculation, dict) else None
-    if (method or arguments.get("spec_method")) != "ngram":
-        needed |= dict.fromkeys(_SPECULATION)
-    if compilation := arguments.get("compilation_config"):
-        given = compilation if isinstance(compilation, dict) else {}
-        # `custom_ops` chooses kernels, and does so in eager mode too.
-        kernels = {name: given[name] for name in ("custom_ops",) if name in given}
-        needed["compilation_config"] = given if given.get("mode") == 0 else {"mode": 0, **kernels}
-    needed["enforce_eager"] = True
-    return {name: value for name, value in needed.items() if arguments.get(name) != value}
+    has_drafter = (method or given.get("spec_method")) != "ngram"
+    dropped = [
+        f"arg.{name}" for name in _SPECULATION if has_drafter and given.get(name) is not None
+    ]
+    return {**dict.fromkeys(dropped), **compiling.needed_for_capture(config)}
 
 
-def needs_own_start(config: Config, overrides: Collection[str], standins: bool) -> bool:
-    """Whether the side's own settings need an engine apart from the one that captures.
+def hookable(config: Config) -> Config:
+    return config.changed(capture_changes(config))
 
-    The stand-ins have no CUDA graphs and compile nothing, so there vLLM's default mode and its
-    eager mode are one and the same engine.
+
+def needs_own_start(changes: Collection[str], standins: bool) -> bool:
+    """Whether the side's own settings need an engine apart from the one that captures. A CPU has no
+    CUDA graphs to switch off.
     """
-    is_default = standins and "enforce_eager" not in config.args
-    return bool({*overrides} - {"enforce_eager"} if is_default else overrides)
+    return bool({*changes} - {"cuda_graphs"} if standins else changes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 import tempfile
 from collections.abc import Sequence as Many
@@ -24,7 +23,7 @@ from workbench.checkpoint.locate import Checkpoint
 from workbench.checkpoint.outputs import named_head, require_text_checkpoint
 from workbench.checkpoint.skeleton import auto_class, keep_first_layers, stored_generation_config
 from workbench.config.conditions import BATCHING, Conditions, in_order
-from workbench.config.settings import Config
+from workbench.config.settings import OFF, Config
 from workbench.engines import images, tokens
 from workbench.engines.common.batches import Request
 from workbench.engines.common.counterparts import counterparts_of, with_keys
@@ -35,7 +34,7 @@ from workbench.engines.devices import require_device
 from workbench.engines.sizing import fitted
 from workbench.engines.task import EngineError, Progress, Task
 from workbench.engines.vllm import arguments as words
-from workbench.engines.vllm import lora, replicas, serving, standins, unapplied
+from workbench.engines.vllm import lora, replicas, serving, standins, unapplied, warm
 from workbench.engines.vllm.failures import first_failure
 from workbench.engines.vllm.launch import Launch
 from workbench.formats.registry import stored_layout, stored_settings
@@ -77,14 +76,16 @@ class VllmEngine:
         given = config.engine_arguments()
         if config.keep_fp32 or config.batch not in (None, 1) or not config.cache:
             raise UsageError("vLLM takes no keep_fp32= or cache=, and no batch= but 1.")
+        if config.uncompiled:
+            raise UsageError("vLLM compiles a model whole, and takes no uncompiled=.")
+        if config.compiles and given.get("enforce_eager") is True:
+            raise UsageError("arg.enforce_eager=true switches compile= off. Keep one of the two.")
         words.require_version(config)
         self.config, self.name = config, os.path.expanduser(str(config.model))
         self.loaded = False
         self.where: tuple[str | None, int | None] = (None, None)
-        self._standins = words.needs_standins(config)
-        os.environ["VLLM_NO_USAGE_STATS"] = "1"
-        for name, value in words.environment(self._standins).items():
-            os.environ.setdefault(name, value)
+        warm.set_variables()
+        self._standins = warm.needs_standins()
         require_device(None if config.device == "cpu" else config.device)
         if first := int(str(config.device).partition(":")[2] or 0):
             os.environ["CUDA_VISIBLE_DEVICES"] = words.visible_cards(first)
@@ -191,17 +192,15 @@ class VllmEngine:
         """Where capture has to change a setting, the answers under the user's own come first."""
         progress("loading", 0, 1)
         launch, free = self._launch, None
-        arguments = launch.arguments()
-        overrides = {} if task.level == LOGPROBS else words.capture_overrides(arguments)
+        changes = {} if task.level == LOGPROBS else words.capture_changes(self.config)
         if launch.llm is None:
             launch.require_memory(self._depth)
-        elif overrides != launch.overridden:
-            raise RuntimeError(f"Hooks do not fire here without {listing(overrides)}.")
-        if words.needs_own_start(self.config, overrides, self._standins):
-            asked = self._asked(sequences)
-            free = launch.apart(arguments, asked, task.new_tokens, self._conditions(task))
+        elif changes != launch.changes:
+            raise RuntimeError(f"Hooks do not fire here without {listing(changes)}.")
+        if words.needs_own_start(changes, self._standins):
+            free = launch.apart(self._asked(sequences), task.new_tokens, self._conditions(task))
         if launch.llm is None:
-            launch.start(arguments, overrides)
+            launch.start(changes)
         if self._adopt_settings():  # a hub model's files are here only now
             spool.note(model=self._facts())
         launch.require_settings()
@@ -248,8 +247,8 @@ class VllmEngine:
         ran = self._describe("describe", task, spool)
         ran["labels"] += labels
         step = "Run `workbench audit` on this side."
-        if overrides := words.capture_overrides(self._launch.arguments()):
-            step = f"Hooks need another {listing(overrides)}, under which the fault may not show."
+        if changes := words.capture_changes(self.config):
+            step = f"Hooks need another {listing(changes)}, under which the fault may not show."
         detail = dataclasses.replace(self._detail(task, sequences), next_step=step)
         spool.note(sequences=sequences, detail=detail, **ran)
         if self._launch.replica == 0:
@@ -270,7 +269,7 @@ class VllmEngine:
             self._answered(sequence, answer, sequence.fed_ids if task.follow else own)
             for sequence, answer, own in zip(asked, free, fed)
         ]
-        changed = {name: json.dumps(value) for name, value in launch.overridden.items()}
+        changed = {key.removeprefix("arg."): value or OFF for key, value in launch.changes.items()}
         ran = self._describe("attach", task, spool)
         ran["labels"] += labels
         changed |= ran.pop("overrides")
@@ -280,7 +279,8 @@ class VllmEngine:
             changed["batching"] = "one prompt at a time"
         elif batches and any(images.has(sequence.prompt) for sequence in sequences):
             changed |= images.ALONE
-        detail = dataclasses.replace(task.detail(), overrides=changed)
+        how = {"overrides": changed, "compiled": ran.pop("compiled")}
+        detail = dataclasses.replace(task.detail(), **how)
         spool.note(sequences=sequences, detail=detail, **ran)
         passes = Passes(partial(self._run_hooked, task, conditions), self._asked, task, conditions)
         sequences = passes.record(sequences, free, progress)
@@ -288,7 +288,7 @@ class VllmEngine:
         launch.call("detach")
         spool.note(
             sequences=sequences,
-            detail=dataclasses.replace(self._detail(task, sequences), overrides=changed),
+            detail=dataclasses.replace(self._detail(task, sequences), **how),
             weights=joined(Piece(**piece) for rank in pieces for piece in rank),
         )
 

@@ -1,17 +1,18 @@
 """What depends on the version of vLLM: its workers, its scheduler and its layers' classes.
 
-Run on 0.33, and checked against the source of 0.35's GPU worker. The hooks go on the model and
+Run on 0.33 and 0.36. The hooks go on the model and
 never on the model runner, which differs between devices and releases. They rely on
 `Worker.get_model()`, the scheduler's output, a root that takes `positions`, and `compute_logits`.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import traceback
 from collections.abc import Collection, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +20,10 @@ from torch import nn
 from workbench.engines.common.layers import Place, Role
 from workbench.trace.schema import block_of
 
-REPLICA = "VLLM_WORKBENCH_REPLICA"  # of data parallelism. Executors hand on VLLM_ variables.
+# Executors hand VLLM_ variables on to other nodes, and vLLM's compile cache does not key on these.
+REPLICA = "VLLM_WORKBENCH_REPLICA"  # of data parallelism
+OWN_WORKER = "VLLM_WORKBENCH_WORKER"  # the user's own worker class
+_SETTINGS = "VLLM_WORKBENCH_SETTINGS"
 _CLASSES: dict[Role, tuple[str, ...]] = {
     "linear": ("LinearBase",),
     "head": ("ParallelLMHead",),  # before the embedding, from which it derives
@@ -27,6 +31,22 @@ _CLASSES: dict[Role, tuple[str, ...]] = {
     "experts": ("MoERunnerInterface", "FusedMoE"),
     "absent": ("PPMissingLayer", "StageMissingLayer"),
 }
+
+
+class Settings(NamedTuple):
+    """What the workbench tells each rank."""
+
+    folder: str  # where a rank leaves its failure
+    standins: bool
+    layers: int | None = None
+    lora: str | None = None  # the adapter's folder
+
+    def hand_on(self) -> None:
+        os.environ[_SETTINGS] = json.dumps(self)
+
+    @classmethod
+    def received(cls) -> Settings:
+        return cls(*json.loads(os.environ[_SETTINGS]))
 
 
 def platform_worker() -> Any:

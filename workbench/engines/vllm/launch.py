@@ -6,18 +6,19 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.adapter import Adapter
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import Checkpoint
+from workbench.config.paste import is_offline
 from workbench.config.settings import Config
 from workbench.engines.common.serving import Answer, Asked
 from workbench.engines.memory import require_memory
 from workbench.engines.vllm import arguments as words
-from workbench.engines.vllm import internals, lora, replicas, serving, standins
+from workbench.engines.vllm import internals, lora, replicas, serving, standins, warm
 
 
 class Launch:
@@ -33,10 +34,11 @@ class Launch:
         """`model` is its config. The ranks leave their failures in `scratch`."""
         self._config, self._checkpoint, self._model = config, checkpoint, model
         self._tokenizer, self.scratch, self._adapter = tokenizer, scratch, adapter
-        self._standins = words.needs_standins(config)
+        self._standins = warm.needs_standins()
         self.replica = int(os.environ.get(internals.REPLICA, "0"))
         self.llm: Any = None
-        self.overridden: dict[str, Any] = {}
+        self.changes: Mapping[str, str | None] = {}  # of the side, in the engine that runs
+        self._is_offline = is_offline(config)
 
     def require_memory(self, depth: int | None) -> None:
         """vLLM prefills in chunks, so only its weights count. There is no estimate where it
@@ -48,17 +50,18 @@ class Launch:
         if as_stored and on_gpus is not None and replicas.replicas(config) == 1:
             require_memory(config, self._checkpoint.folder, depth, on_gpus)
 
-    def arguments(self) -> dict[str, Any]:
-        config = self._config
+    def arguments(self, config: Config) -> dict[str, Any]:
         if self._standins:
             standins.prepare()
         arguments = words.engine_arguments(config, self._standins, self._model.to_dict())
         arguments = lora.arguments(self._adapter) | arguments
         own_worker = arguments.pop("worker_cls", "auto")
         if own_worker != "auto":
-            os.environ["VLLM_WORKBENCH_WORKER"] = own_worker
-        ours = {"folder": str(self.scratch), "standins": self._standins, "layers": config.layers}
-        ours["lora"] = self._adapter and str(self._adapter.folder)
+            os.environ[internals.OWN_WORKER] = own_worker
+            # vLLM's cache of compiled models does not know what a worker class does to one.
+            os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")
+        adapter = self._adapter and str(self._adapter.folder)
+        internals.Settings(str(self.scratch), self._standins, config.layers, adapter).hand_on()
         name = os.path.expanduser(str(config.model))
         return arguments | {
             "model": name,
@@ -66,26 +69,24 @@ class Launch:
             "tokenizer": self._tokenizer or name,
             "skip_tokenizer_init": self._tokenizer is None,
             "worker_cls": "workbench.engines.vllm.worker.Worker",
-            "additional_config": {**arguments.get("additional_config", {}), "workbench": ours},
         }
 
-    def start(self, arguments: dict[str, Any], overrides: dict[str, Any]) -> None:
-        from vllm import LLM
-
+    def start(self, changes: Mapping[str, str | None]) -> None:
+        arguments = self.arguments(self._config.changed(changes))
         os.environ.update(self._joining(0))
-        self.llm, self.overridden = LLM(**arguments | overrides), overrides
+        self.llm, self.changes = serving.start(arguments, self._is_offline), changes
         self.call("drafts")  # those of a GPU's warm-up steps are not of any request
 
     def apart(
         self,
-        arguments: dict[str, Any],
         prompts: list[Asked],
         new_tokens: int,
         conditions: Sequence[str],
     ) -> list[Answer]:
         """Serve them from another engine, in a process that ends."""
         answer = self.scratch / "unhooked.json"
-        request = {"arguments": arguments, "prompts": prompts, "new_tokens": new_tokens}
+        request = {"arguments": self.arguments(self._config), "is_offline": self._is_offline}
+        request |= {"prompts": prompts, "new_tokens": new_tokens}
         ended = subprocess.run(
             [sys.executable, "-m", serving.__name__, str(answer)],
             input=json.dumps({**request, "conditions": conditions}),

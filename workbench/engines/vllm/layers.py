@@ -10,6 +10,7 @@ from functools import cache, wraps
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import nn
 
 from workbench.engines.common.counterparts import Counterpart
@@ -96,17 +97,26 @@ class VllmLayers:
         return bool(getattr(config, "skip_final_all_reduce", False))
 
     def let_hooks_fire(self, module: nn.Module, undo: ExitStack) -> None:
-        """Where vLLM could compile a module, its `__call__` goes straight to `forward`."""
-        if type(module).__call__ is nn.Module.__call__ or not hasattr(module, "do_not_compile"):
+        """Where vLLM could compile a module, its `__call__` passes the hooks by."""
+        call, forward = type(module).__call__, module.forward
+        if call is nn.Module.__call__ or not hasattr(module, "do_not_compile"):
             return
-        forward = module.forward
 
-        @wraps(forward)
-        def through_hooks(*args: Any, **kwargs: Any) -> Any:
+        def inside_hooks(*args: Any, **kwargs: Any) -> Any:
             with patch.object(module, "forward", forward):
+                return call(module, *args, **kwargs)
+
+        def through_hooks(called: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if called is not module:
+                return call(called, *args, **kwargs)
+            with patch.object(module, "forward", wraps(forward)(inside_hooks)):
                 return nn.Module.__call__(module, *args, **kwargs)
 
-        undo.enter_context(patch.object(module, "forward", through_hooks))
+        undo.enter_context(patch.object(type(module), "__call__", through_hooks))
+
+    def bias(self, linear: Any) -> torch.Tensor | None:
+        is_added = getattr(linear, "tp_rank", 0) == 0 or self.linear(linear).input_shards == 1
+        return linear.bias if is_added else None
 
     def tap_experts(
         self,

@@ -17,6 +17,7 @@ from workbench.checkpoint.adapted import updates_for
 from workbench.checkpoint.adapter import Adapter, adapter_at_hand, find_adapter
 from workbench.checkpoint.locate import hub_options
 from workbench.config.settings import Config
+from workbench.engines.vllm.internals import Settings
 
 NAME = "adapter"  # by which a request asks for it
 # The arguments that act only on a request that names an adapter.
@@ -50,11 +51,11 @@ def arguments(adapter: Adapter | None) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": fitting}
 
 
-def request(llm: Any) -> Any:
+def request() -> Any:
     """What each request names; None if the engine was started with no adapter."""
     from vllm.lora.request import LoRARequest
 
-    folder = llm.llm_engine.vllm_config.additional_config["workbench"]["lora"]
+    folder = Settings.received().lora
     return LoRARequest(NAME, 1, folder) if folder else None
 
 

@@ -7,7 +7,9 @@ arguments, since vLLM chooses for each layer, and a checkpoint can overrule an a
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 
@@ -149,8 +151,8 @@ def mixes_rows(model: nn.Module) -> bool:
     return any(one and not one.static and one.group_shape.is_per_tensor() for one in rounders)
 
 
-def unfuse_input_rounding(model: nn.Module) -> list[Any]:
-    """Have each linear round its own input, and return those that did not have to.
+def unfuse_input_rounding(model: nn.Module, undo: ExitStack) -> bool:
+    """Have each linear round its own input for now. Gives whether any did not.
 
     vLLM can fuse an activation with that rounding, and then the input is nowhere to be recorded.
     """
@@ -161,10 +163,17 @@ def unfuse_input_rounding(model: nn.Module) -> list[Any]:
         and not getattr(module, "requires_unquantized_input", False)
     ]
     for module in fused:
-        module.requires_unquantized_input = True
-    return fused
+        undo.enter_context(patch.object(module, "requires_unquantized_input", True, create=True))
+    return bool(fused)
 
 
-def fuse_input_rounding(linears: list[Any]) -> None:
-    for module in linears:
-        module.requires_unquantized_input = False
+def is_one_matmul(module: nn.Module) -> bool:
+    """False for a linear whose kernel rounds or rotates its input first."""
+    kernel = _kernel(module)
+    if kernel is None:
+        return True
+    if _method(module) is not module.quant_method:
+        return False
+    if internals.is_a(type(kernel), "MPLinearKernel"):
+        return bool(kernel.config.act_type.itemsize > 1)
+    return "Marlin" in type(kernel).__name__ and not getattr(kernel, "marlin_input_dtype", None)

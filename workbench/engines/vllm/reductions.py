@@ -10,10 +10,9 @@ from workbench.config.conditions import BATCHING, CHUNKED_PREFILL, PREFIX_CACHE
 from workbench.config.paste import rewrite
 from workbench.config.paste.vocabulary import platform_of
 from workbench.config.settings import Config
-from workbench.engines.vllm import lora
-from workbench.engines.vllm.arguments import capture_overrides
+from workbench.engines.vllm import compiling, lora
+from workbench.engines.vllm.arguments import capture_changes
 
-EAGER = "arg.enforce_eager"
 SWITCHED_OFF = {
     BATCHING: {"arg.max_num_seqs": "1"},
     PREFIX_CACHE: {"arg.enable_prefix_caching": "false"},
@@ -34,13 +33,6 @@ _KEPT = re.compile(
 _LIKELY = re.compile(r"parallel|quantization|speculative|backend|dtype|compilation|optimization")
 
 
-def hookable(config: Config) -> Config:
-    """The side with `capture_overrides` written into its own settings."""
-    needed = capture_overrides(config.engine_arguments())
-    kept = {name: value for name, value in config.args.items() if name not in needed}
-    return config.replace(args=kept | {n: v for n, v in needed.items() if v is not None})
-
-
 def reducible(config: Config) -> list[str]:
     """The likeliest causes come first, which saves starts. What hooks cannot run under comes last,
     so that most starts of a bisection can be captured, and wait for no compiler.
@@ -52,13 +44,14 @@ def reducible(config: Config) -> list[str]:
     arguments = [f"arg.{name}" for name in given if not _KEPT.fullmatch(name)]
     arguments.sort(key=lambda key: not _LIKELY.search(key))
     variables = [f"env.{name}" for name in config.env if platform_of(name)]
-    unhookable = [f"arg.{name}" for name in capture_overrides(given)]
-    keys = [key for key in (*own, *variables, *arguments) if key not in unhookable] + unhookable
+    keys = [*own, *variables, *arguments, *compiling.switches_on(config)]
+    keys.sort(key=capture_changes(config).__contains__)
     bound = {key for first in keys for key in BOUND.get(first, ())}
     return [key for key in keys if key not in bound]
 
 
 def command(config: Config) -> str:
+    config = compiling.spelled(config)
     bare = config.replace(pasted=f"vllm serve {shlex.quote(str(config.model))}", unapplied={})
     if config.lora is None:
         return str(rewrite(bare))

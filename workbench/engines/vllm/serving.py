@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -26,10 +27,19 @@ from workbench.engines.common.serving import (
     prefixes,
     serve_in_groups,
 )
-from workbench.engines.vllm import internals, lora
+from workbench.engines.vllm import internals, lora, standins
 from workbench.engines.vllm.failures import first_failure, save_failure
 
 TAG = "workbench"  # among a request's extra arguments: the number of its prompt
+
+
+def start(arguments: dict[str, Any], is_offline: bool) -> Any:
+    """A server has other defaults than `LLM()`, such as a smaller budget of tokens for a step."""
+    from vllm.entrypoints import llm
+
+    usage = llm.UsageContext.LLM_CLASS if is_offline else llm.UsageContext.OPENAI_API_SERVER
+    with patch.object(llm, "UsageContext", SimpleNamespace(LLM_CLASS=usage)):
+        return llm.LLM(**arguments)
 
 
 @contextmanager
@@ -68,7 +78,7 @@ def _run(llm: Any, group: list[Asked], salt: str, tokens: int, scored: bool) -> 
             request["cache_salt"] = f"{salt}-{asked.prompt}"
             request |= {"multi_modal_data": {"image": images.of(asked.chat)}} if asked.chat else {}
             name = f"{uuid.uuid4().hex}-{asked.prompt}"
-            engine.add_request(name, request, greedy, lora_request=lora.request(llm))
+            engine.add_request(name, request, greedy, lora_request=lora.request())
         if engine.has_unfinished_requests():
             finished = (output for output in engine.step() if output.finished)
             done |= {int(output.request_id.rpartition("-")[2]): output for output in finished}
@@ -119,11 +129,12 @@ def serve(
 
 
 def main(answer: Path) -> None:
-    from vllm import LLM
-
+    if internals.Settings.received().standins:
+        standins.prepare()
     request, llm = json.loads(sys.stdin.read()), None
     try:
-        llm, prompts = LLM(**request["arguments"]), [Asked(*each) for each in request["prompts"]]
+        llm = start(request["arguments"], request["is_offline"])
+        prompts = [Asked(*each) for each in request["prompts"]]
         served = serve(llm, prompts, request["new_tokens"], request["conditions"])
         answer.write_text(json.dumps(served))
     except Exception as error:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from workbench.config.settings import OFF
 from workbench.engines.spec import Serving, Spec
-from workbench.engines.vllm import reductions, replicas
+from workbench.engines.vllm import arguments, compiling, reductions, replicas, warm
 from workbench.formats.limits import Limits, Loader
 
 # Its loader sets these, whichever kernel follows.
@@ -49,8 +50,8 @@ _LOADERS = {
     "mxfp4": Loader(pads_experts=True),
 }
 _ON_A_CPU = {
-    "kernel": ("auto", "torch", "emulation"),
-    "attention": ("auto", "cpu_attn"),
+    "kernel": ("auto", "torch", "triton", "emulation"),
+    "attention": ("auto", "cpu_attn", "triton_attn"),
     "kv_cache_dtype": ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"),
 }
 
@@ -75,13 +76,16 @@ SPEC = Spec(
     ranks=replicas.ranks,
     processes=replicas.replicas,
     rank_environment=replicas.replica_environment,
+    start_environment=warm.start_environment,
     serving=Serving(
         reductions.SWITCHED_OFF,
         reductions.reducible,
-        reductions.hookable,
-        {reductions.EAGER: "true"},
+        arguments.hookable,
+        {"compile": OFF, "cuda_graphs": OFF},
         reductions.command,
         reductions.BOUND,
     ),
     applies_adapters=True,
+    compiles=True,
+    spelled=compiling.spelled,
 )

@@ -5,7 +5,6 @@ Of a pipeline, the first stage has the tokens and the last the logits.
 
 from __future__ import annotations
 
-import inspect
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +17,8 @@ from workbench.engines.common.capture import RankCapture, floats
 from workbench.engines.common.layers import Layers
 from workbench.engines.vllm import internals, lora
 from workbench.engines.vllm.serving import TAG
+
+_LOGIT_ROWS = 256  # at once: 300 MB in float32, for the largest vocabularies
 
 
 class Steps:
@@ -76,16 +77,16 @@ class Steps:
         self._parts = []
         if not (self.requests and self._scheduled):
             return None
-        call = inspect.signature(model.forward).bind(*args, **kwargs)
-        positions = call.arguments["positions"]
+        given = dict(kwargs)  # a model runner passes all by name
+        positions = given["positions"]
         self._split(positions)
         steps = {part.offset: part.step(n) for n, part in enumerate(self._parts, self.step + 1)}
         self.step += len(steps)
         if steps and self._run is not None:
             self.capture.begin(steps, self._run, positions.shape[-1])
         if steps and self._place.stage == 0:
-            self._force(model, call.arguments, positions)
-        return call.args, call.kwargs
+            self._force(model, given, positions)
+        return args, given
 
     def _force(self, model: Any, given: dict[str, Any], positions: torch.Tensor) -> None:
         """Put each forced token in place of the sampled one. This holds for any sampler."""
@@ -117,15 +118,25 @@ class Steps:
                     row.zero_()[token] = 1
         return logits
 
+    def _all_logits(self, hidden: torch.Tensor) -> torch.Tensor | None:
+        """A collective. vLLM has room for the logits of the sampled rows alone, so a long prompt's
+        go to the host in parts.
+        """
+        parts = []
+        for rows in hidden.split(_LOGIT_ROWS):
+            with lora.on_any_rows(self._head_kernels):
+                logits = self._compute_logits(rows)
+            if logits is not None:
+                parts.append(logits if len(hidden) <= _LOGIT_ROWS else logits.cpu())
+        return torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
+
     def _end(self, model: Any, args: Any, output: Any) -> None:
         if not self._parts:
             return
         if self._place.has_logits:
             self.capture.pause()
             hidden = floats(output)[0][: max(part.offset + part.count for part in self._parts)]
-            with lora.on_any_rows(self._head_kernels):
-                logits = self._compute_logits(hidden)  # a collective: every rank must take part
-            if logits is not None:
+            if (logits := self._all_logits(hidden)) is not None:
                 for part in self._parts:
                     part.score(logits)
                 if self._run is not None:

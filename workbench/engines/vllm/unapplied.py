@@ -108,8 +108,17 @@ def _arguments(config: Config, run: Run) -> Iterator[tuple[str, str]]:
             yield name, _NO_ADAPTER
         elif name in ("speculative_config", "spec_method", "spec_model") and not run.drafts:
             yield name, "no draft token was judged"
+        elif name == "compilation_config" and _compiles_anywhere(value):
+            continue
         elif _GPU_ONLY.fullmatch(name) and run.platform == "cpu":
             yield name, "it acts only on a GPU"
+
+
+def _compiles_anywhere(compilation: object) -> bool:
+    """A CPU has neither CUDA graphs nor vLLM's own passes over the graph."""
+    given = compilation if isinstance(compilation, dict) else {"mode": compilation}
+    pairs = (pair for pair in given.items() if pair != ("cudagraph_mode", "NONE"))
+    return all(key in ("mode", "backend") for key, _ in pairs)
 
 
 def _variables(config: Config, run: Run) -> Iterator[tuple[str, str]]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import pkgutil
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,28 +24,27 @@ from workbench.engines.common.capture import RankCapture
 from workbench.engines.common.counterparts import Counterpart, own_counterparts
 from workbench.engines.common.matching import describe_matches, match_modules
 from workbench.engines.common.sketches import Piece, in_use, sketch_pieces
-from workbench.engines.vllm import internals, lora, quantisation, standins
+from workbench.engines.vllm import compiling, internals, lora, quantisation, standins
 from workbench.engines.vllm.failures import save_failure
 from workbench.engines.vllm.layers import VllmLayers
 from workbench.engines.vllm.steps import Steps
 from workbench.recorder.sink import Sink
 from workbench.trace.spool import Spool
 
-# The user's own worker class, if there is one. Executors hand VLLM_ variables to other nodes.
-_OWN = os.environ.get("VLLM_WORKBENCH_WORKER")
+_OWN = os.environ.get(internals.OWN_WORKER)
 _Base: Any = pkgutil.resolve_name(_OWN) if _OWN else internals.platform_worker()
 
 
 class Worker(_Base):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        self._workbench = vllm_config.additional_config["workbench"]
+        self._workbench = internals.Settings.received()
         self._steps: Steps | None = None
-        self._unfused: list[Any] = []
+        self._undo = ExitStack()
         self._drafted = 0
-        if self._workbench["standins"]:
-            standins.install()
-        if self._workbench["layers"]:
-            internals.skip_later_layers(self._workbench["layers"])
+        if self._workbench.standins:
+            standins.install(vllm_config)
+        if self._workbench.layers:
+            internals.skip_later_layers(self._workbench.layers)
         super().__init__(vllm_config, *args, **kwargs)
 
     def _failed(
@@ -55,7 +55,7 @@ class Worker(_Base):  # type: ignore[misc]
             os.environ.get(internals.REPLICA),
         )
         rank = int(replica or 0) * size + self.rank if size > 1 or replica else None
-        save_failure(Path(self._workbench["folder"]), error, rank, loaded, module, step)
+        save_failure(Path(self._workbench.folder), error, rank, loaded, module, step)
 
     def load_model(self, *args: object, **kwargs: Any) -> Any:
         try:
@@ -105,13 +105,27 @@ class Worker(_Base):  # type: ignore[misc]
     def _attach(self, folder: str, level: str, filters: Filters, **names: Any) -> dict[str, Any]:
         model, facts, layers = self.get_model(), self._describe(**names), self._layers
         sink = Sink(Spool(Path(folder), layers.place.in_trace), level, filters)
-        capture = RankCapture(layers, self._matches, self._counterparts, sink)
+        overrides, is_compiled = {}, any(map(compiling.is_compiled, model.modules()))
+        if is_compiled and (why := self._why_not_recorded_compiled()):
+            compiling.run_eagerly(model, self._undo)
+            overrides["compilation"], is_compiled = f"off, since {why}", False
+        if quantisation.unfuse_input_rounding(model, self._undo):
+            overrides["input rounding"] = "not fused with activations"
+        capture = RankCapture(layers, self._matches, self._counterparts, sink, is_compiled)
         self._steps = Steps(layers, capture, self.vllm_config.speculative_config is not None)
-        self._unfused = quantisation.unfuse_input_rounding(model)
-        return facts | {
-            "overrides": {"input rounding": "not fused with activations"} if self._unfused else {},
-            "mixes_rows": quantisation.mixes_rows(model),
-        }
+        mixes_rows = quantisation.mixes_rows(model)
+        return facts | {"overrides": overrides, "mixes_rows": mixes_rows, "compiled": is_compiled}
+
+    def _why_not_recorded_compiled(self) -> str | None:
+        """Between two matmuls there must be nothing that the reference could not redo by itself."""
+        for match in self._matches:
+            if self._counterparts[match.names[0]].sees_images:
+                return "only a text decoder is recorded compiled"
+            if match.kind == "experts" and not self._layers.shows_routes(match.module):
+                return "the experts' routes cannot be seen in compiled code"
+            if match.wrapper or not quantisation.is_one_matmul(match.module):
+                return "compiled code hides an adapter, or how a kernel rounds its inputs"
+        return None
 
     def _weights(self) -> list[Piece]:
         """Ask after the passes, which show what this stage of a pipeline uses."""
@@ -131,7 +145,7 @@ class Worker(_Base):  # type: ignore[misc]
         model, config = self.get_model(), self.vllm_config
         device, dtype = next(model.parameters()).device.type, dtype_name(config.model_config.dtype)
         tf32 = (device, dtype) == ("cuda", "float32") and quantisation.rounds_to_tf32(model)
-        held = dtype_name(config.lora_config.lora_dtype) if self._workbench["lora"] else dtype
+        held = dtype_name(config.lora_config.lora_dtype) if self._workbench.lora else dtype
         effective = {
             "engine": "vllm",
             "dtype": dtype,
@@ -141,6 +155,7 @@ class Worker(_Base):  # type: ignore[misc]
             "device": device,
             "tp": str(config.parallel_config.tensor_parallel_size),
             "kv_cache_dtype": ", ".join(quantisation.cache_dtypes(model, config)),
+            "compile": compiling.backend(model, config.compilation_config),
             "lora_dtype": None if held == dtype else held,
             "tf32": "on" if tf32 else None,
         }
@@ -166,7 +181,7 @@ class Worker(_Base):  # type: ignore[misc]
 
     def _detach(self) -> None:
         steps, self._steps = self._steps, None
-        quantisation.fuse_input_rounding(self._unfused)
+        self._undo.close()
         if steps is not None:
             steps.remove()
             steps.capture.spool.close()

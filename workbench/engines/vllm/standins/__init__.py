@@ -1,18 +1,28 @@
-"""Torch stand-ins for the compiled CPU operations that vLLM 0.33's CUDA wheel lacks.
+"""What lets vLLM's CUDA wheel run on a machine with no GPU.
 
-With them vLLM's own loader, models, scheduler and collectives run on a machine with no GPU. They
-say nothing about its CUDA kernels, and every result made with them carries `LABEL`. They share no
-code with `workbench.formats`, which judges what they compute.
+Its loader, models, scheduler, model runner and collectives are its own. So are its Triton kernels,
+which an interpreter runs. Its compiled operations get stand-ins in torch, which say nothing about
+the CUDA kernels, and share no code with `workbench.formats`, which judges what they compute. Every
+result carries `LABEL`.
 """
 
 from __future__ import annotations
 
 import torch
 
-from workbench.engines.vllm.standins import attention, fp8, int8, packed, recurrent, speculation
-
-LABEL = "stand-ins: vLLM ran on a CPU, with torch code for its compiled kernels and no CUDA graphs"
-_NEVER_CALLED = ("gelu_new", "gelu_fast", "gelu_quick", "gelu_and_mul", "gelu_tanh_and_mul")
+LABEL = (
+    "stand-ins: vLLM ran on a CPU, with its Triton kernels under an interpreter, torch code for "
+    "its CUDA kernels, and no CUDA graphs"
+)
+# To be set before vLLM or Triton is imported. With no card visible, vLLM keeps its Triton kernels.
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
+}
+_NEVER_CALLED = ("gelu_new", "gelu_fast", "gelu_quick")
 
 
 def prepare() -> None:
@@ -23,35 +33,38 @@ def prepare() -> None:
     torch.cpu._is_amx_tile_supported = lambda: False
     torch.cpu._is_avx512_bf16_supported = lambda: False
 
+    from workbench.engines.vllm.standins import interpreter
+
+    interpreter.install()
+
     from vllm.model_executor.models import registry
 
     # vLLM imports a model's class in a new interpreter, only so as not to start CUDA in this one.
     registry._run_in_subprocess = lambda inspect: inspect()
 
 
-def install() -> None:
+def install(config: object) -> None:
+    """`config` is vLLM's, of the worker that is about to start."""
     prepare()
-    compiled = {
-        "init_cpu_memory_env": lambda nodes: None,
-        "greedy_argmax": lambda logits: logits.argmax(-1).flatten(),
-        **dict.fromkeys(_NEVER_CALLED),
-        **attention.OPERATIONS,
-        **fp8.OPERATIONS,
-        **int8.OPERATIONS,
-        **packed.OPERATIONS,
-        **recurrent.OPERATIONS,
-        **speculation.OPERATIONS,
-    }
+    from workbench.engines.vllm.standins import (
+        attention,
+        collectives,
+        compiling,
+        dense,
+        experts,
+        fp8,
+        int8,
+        kernels,
+        packed,
+        recurrent,
+        routing,
+    )
+
+    compiled = {"init_cpu_memory_env": lambda nodes: None, **dict.fromkeys(_NEVER_CALLED)}
+    for part in (attention, experts, fp8, int8, packed, recurrent):
+        compiled |= part.OPERATIONS
     for name, function in compiled.items():
         setattr(torch.ops._C, name, function)
-    attention.install()
-    recurrent.install()
-
-    # These import vLLM.
-    from workbench.engines.vllm.standins import collectives, dense, experts, kernels, routing
-
-    collectives.install()
-    dense.install()
-    experts.install()
-    kernels.install()
-    routing.install()
+    for part in (attention, collectives, compiling, dense, experts, kernels, recurrent, routing):
+        part.install()
+    compiling.configure(config)

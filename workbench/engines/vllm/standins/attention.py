@@ -1,7 +1,11 @@
-"""The paged KV cache of vLLM's CPU backend, and attention over it."""
+"""The paged KV cache of vLLM's CPU backend, and attention over it.
+
+`attention=triton_attn` runs vLLM's own kernel in their place, which takes far longer.
+"""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -113,14 +117,20 @@ OPERATIONS = {
 }
 
 
-def install() -> None:
-    from vllm import _custom_ops as wrappers
-    from vllm.v1.attention.backends import cpu_attn
-    from vllm.v1.attention.backends.mla import cpu_mla
+def _backend(own: Any, selected: Any, *settings: Any, **more: Any) -> Any:
+    is_triton = selected is not None and selected.name == "TRITON_ATTN"
+    return selected.get_path() if is_triton else own(selected, *settings, **more)
 
-    wrappers.cpu_attn_get_scheduler_metadata = lambda *args, **kwargs: torch.empty(0)
-    wrappers.cpu_attn_reshape_and_cache = _write_cache
-    wrappers.cpu_attention_with_kv_cache = _attend
+
+def install() -> None:
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends import cpu_attn, triton_attn
+    from vllm.v1.attention.backends.mla import cpu_mla
+    from vllm.v1.attention.ops import triton_reshape_and_cache_flash
+
+    cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda *args, **kwargs: torch.empty(0)
+    cpu_attn.ops.cpu_attn_reshape_and_cache = _write_cache
+    cpu_attn.ops.cpu_attention_with_kv_cache = _attend
     # The compiled kernel needs AVX-512 for an fp8 cache, and these need no instruction set.
     cpu_attn._get_attn_isa = lambda *args, **kwargs: "vec"
     cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = staticmethod(
@@ -128,3 +138,10 @@ def install() -> None:
     )
     for backend in (cpu_attn.CPUAttentionBackend, cpu_mla.CPUMLABackend, cpu_mla.MLACommonBackend):
         backend.get_supported_head_sizes = staticmethod(list)  # an empty list allows any
+
+    current_platform.get_attn_backend_cls = partial(_backend, current_platform.get_attn_backend_cls)
+    # They ask whether the card has bfloat16 and FP8, as the interpreter does.
+    able = type(current_platform)()
+    able.has_device_capability = lambda capability: True
+    triton_attn.current_platform = triton_reshape_and_cache_flash.current_platform = able
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)

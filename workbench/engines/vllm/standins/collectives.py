@@ -1,4 +1,4 @@
-"""What passes between ranks: the tokens of data-parallel replicas, and a pipeline's tensors."""
+"""The collectives that pass tokens between data-parallel replicas."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
 
 def _all_gatherv(group: Any, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
@@ -26,17 +25,5 @@ def _reduce_scatterv(
     return pieces[group.rank_in_group].contiguous()
 
 
-def _receive(
-    runner: Any, *args: Any, receive: Any = CPUModelRunner.sync_and_gather_intermediate_tensors
-) -> Any:
-    """vLLM makes a stage's buffers in its warm-up, which an eager run on a CPU leaves out."""
-    if runner.intermediate_tensors is None:
-        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
-            batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
-        )
-    return receive(runner, *args)
-
-
 def install() -> None:
-    CPUModelRunner.sync_and_gather_intermediate_tensors = _receive
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv

@@ -12,11 +12,14 @@ _FEW_ROWS = 3  # up to here torch's own float16 product is as fast; at 160 rows 
 _TILE = 2**21  # elements of a weight that are upcast at once
 
 
+@torch.library.custom_op("workbench::half_linear", mutates_args=())
 def half_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """As on a GPU, the products are summed in float32 and the sum is rounded once.
 
     vLLM's CPU build multiplies with oneDNN too. On AMD it takes half the time of torch's default.
     """
+    if x.shape[:-1].numel() <= _FEW_ROWS:
+        return torch.nn.functional.linear(x, weight, bias)
     wide, rows = x.float().contiguous(), max(1, _TILE // weight.shape[1])
     result = x.new_empty((*x.shape[:-1], len(weight)))
     for start in range(0, len(weight), rows):
@@ -28,6 +31,9 @@ def half_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return result
 
 
+half_linear.register_fake(torch.nn.functional.linear)
+
+
 def _untouched_zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The system zeroes each page when it is first used, and a few prompts use few of them."""
     pages = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
@@ -36,9 +42,9 @@ def _untouched_zeros(size: int, dtype: torch.dtype, device: torch.device) -> tor
 
 def install() -> None:
     from vllm.model_executor.layers import utils
-    from vllm.v1.worker import gpu_model_runner
+    from vllm.v1.worker.gpu import attn_utils
 
-    own_gemm, own_allocation = utils.cpu_unquantized_gemm, gpu_model_runner.allocate_kv_cache
+    own_gemm, own_allocation = utils.cpu_unquantized_gemm, attn_utils.allocate_kv_cache
 
     def gemm(
         layer: torch.nn.Module,
@@ -46,8 +52,7 @@ def install() -> None:
         weight: torch.Tensor,
         bias: torch.Tensor | None = None,
     ) -> Any:
-        is_slow = x.dtype == weight.dtype == torch.float16 and x.shape[:-1].numel() > _FEW_ROWS
-        if is_slow and weight.ndim == 2 and weight.numel():
+        if x.dtype == weight.dtype == torch.float16 and weight.ndim == 2 and weight.numel():
             return half_linear(x, weight, bias)
         return own_gemm(layer, x, weight, bias)
 
@@ -55,6 +60,6 @@ def install() -> None:
         with patch.object(torch, "zeros", _untouched_zeros):
             return own_allocation(*args, **kwargs)
 
-    gpu_model_runner.allocate_kv_cache = allocate
+    attn_utils.allocate_kv_cache = allocate
     if torch.backends.mkldnn.is_available():
         utils.cpu_unquantized_gemm = gemm

@@ -16,6 +16,7 @@ def _codes(words: torch.Tensor, per_word: int) -> torch.Tensor:
     return ((words[..., None] >> torch.arange(0, 32, bits).int()) & (2**bits - 1)).flatten(-2)
 
 
+@torch.library.custom_op("workbench::cpu_gemm_wna16", mutates_args=["out"])
 def _matmul(
     x: torch.Tensor,
     words: torch.Tensor,

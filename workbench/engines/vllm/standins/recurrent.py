@@ -1,4 +1,4 @@
-"""Layers that carry a state: short convolutions, Mamba 1 and 2, and gated delta nets.
+"""Layers that carry a state: short convolutions, and Mamba 1 and 2.
 
 Each is its recurrence, a token at a time in float32. `states` has a slot for each request.
 """
@@ -142,87 +142,16 @@ def _mamba_step(
             out[at], states[int(targets[row])] = step
 
 
-def _gates(a_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The log of the decay, and the strength of the update. Each is `[1, tokens, heads]`."""
-    decay = -a_log.float().exp() * _step_sizes(a, dt_bias, softplus=True)
-    return decay[None], b.float().sigmoid().to(b.dtype)[None]
-
-
-def _delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    decay: Tensor,
-    beta: Tensor,
-    states: Tensor,
-    slots: Tensor,
-    bounds: Tensor,
-    normalise: bool,
-) -> Tensor:
-    """`q`, `k` and `v` are `[1, tokens, heads, size]`. A state is `[heads, keys, values]`."""
-    q, k = (t[0].float().repeat_interleave(v.shape[2] // t.shape[2], 1) for t in (q, k))
-    if normalise:  # with the epsilon of vLLM's GPU kernels
-        q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
-    q, out = q * q.shape[-1] ** -0.5, torch.empty_like(v)
-    for request, at in _requests(bounds):
-        state = states[int(slots[request])].float()
-        for t in range(at.start, at.stop):
-            state = state * decay[0, t, :, None, None].exp()
-            change = beta[0, t, :, None] * (v[0, t] - torch.einsum("hk,hkv->hv", k[t], state))
-            state = state + k[t, :, :, None] * change[:, None]
-            out[0, t] = torch.einsum("hk,hkv->hv", q[t], state)
-        states[int(slots[request])] = state
-    return out
-
-
-def _delta_prefill(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    decay: Tensor,
-    beta: Tensor,
-    states: Tensor,
-    keep_state: bool,
-    bounds: Tensor,
-    heads_first: bool,
-    normalise: bool,
-    slots: Tensor,
-    *unused: object,
-) -> tuple[Tensor, Tensor]:
-    return _delta_rule(q, k, v, decay, beta, states, slots, bounds, normalise), states
-
-
-def _delta_step(
-    a_log: Tensor,
-    dt_bias: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    states: Tensor,
-    slots: Tensor,
-    bounds: Tensor,
-    normalise: bool,
-    *unused: object,
-) -> Tensor:
-    decay, beta = _gates(a_log, a, b, dt_bias)
-    return _delta_rule(q, k, v, decay, beta, states, slots, bounds, normalise).transpose(0, 1)
-
-
 OPERATIONS = {
     "causal_conv1d_update_cpu_vec": _convolve_step,
     "selective_scan_fwd": _mamba1_prefill,
     "mamba_chunk_scan_fwd_cpu": _mamba2_prefill,
     "selective_state_update_cpu": _mamba_step,
-    "fused_gdn_gating_cpu": _gates,
-    "chunk_gated_delta_rule_cpu": _delta_prefill,
-    "fused_sigmoid_gating_delta_rule_update_cpu": _delta_step,
 }
 
 
 def install() -> None:
-    """vLLM refuses a delta net in any dtype but bfloat16, for the sake of its compiled kernels."""
+    """A gated delta net takes the path that it takes on a GPU, through fla's Triton kernels."""
     from vllm.forward_context import get_forward_context
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
@@ -232,8 +161,7 @@ def install() -> None:
         context = get_forward_context()
         layer = context.no_compile_layers[gdn_attention._resolve_layer_name(layer_name)]
         if context.attn_metadata is not None:
-            batch = context.attn_metadata[layer.prefix]
-            gdn_attention._cpu_gdn_attention_nonspec(layer, batch, mixed_qkv, b, a, core_attn_out)
+            layer._forward_core(mixed_qkv, b, a, core_attn_out)
 
     # torch makes the operation's schema from these.
     core.__annotations__ = get_annotations(gdn_attention.cpu_gdn_attention_core, eval_str=True)

@@ -1,0 +1,115 @@
+"""Follow up a fault in a side that was recorded compiled: does it need the compiler, and which
+module of its span is it in?
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from workbench.config.settings import OFF
+from workbench.engines.spec import spec_of
+from workbench.engines.task import Task
+from workbench.explain.investigation import Investigation
+from workbench.metrics.findings import Finding, SideName
+from workbench.replay.faults import span_start
+from workbench.replay.results import ModuleResult, Reason
+from workbench.runner.sides import Side
+from workbench.search.changes import hookable, removal
+from workbench.trace.reader import Trace
+from workbench.trace.schema import ROOT, in_any_layer, is_block, is_within
+
+# Judges the same question again, with another run of one side.
+Rejudge = Callable[[SideName, Side, Trace], Investigation]
+COMPILE = "compile"  # the trigger
+_NOT_ITS_CODE = ("inputs", "weights")
+
+
+def followed_up(case: Investigation, rejudge: Rejudge) -> Investigation:
+    """The side is run once more, uncompiled. If that is as wrong, its finer trace is the answer."""
+    first = next(iter(case.evidence.findings), None)
+    if first is None or first.module is None or first.kind in _NOT_ITS_CODE:
+        return case
+    side, trace = case.sides[first.side], case.seen.traces[first.side]
+    if side.trace is not None or not trace.manifest.detail.compiled:
+        return case
+    plain = replace(side, config=hookable(side.config.changed(removal(side.config, [COMPILE]))))
+    with plain.session(f"{first.side.upper()} uncompiled") as session:
+        eager = rejudge(first.side, plain, session.run(_again(trace)))
+    if _is_right(eager, first.side):
+        case = _narrowed(case, first, eager.seen.traces[first.side], rejudge)
+        sentence = f"Trigger: `{COMPILE}`. With `{COMPILE}={OFF}` every module is right."
+        trigger = (*dict.fromkeys([*case.evidence.trigger, COMPILE]),)
+        known = case.evidence.trigger_sentence
+        evidence = replace(case.evidence, trigger=trigger, trigger_sentence=known or sentence)
+        return replace(case, evidence=evidence)
+    is_alike = eager.evidence.status == case.evidence.status
+    if is_alike and any(finding.side == first.side for finding in eager.evidence.findings):
+        note = f"{first.side.upper()} is wrong uncompiled too, so its modules were captured so."
+        return replace(eager, evidence=replace(eager.evidence, notes=[note, *eager.evidence.notes]))
+    return case
+
+
+def _again(trace: Trace, uncompiled: list[str] | None = None) -> Task:
+    detail = trace.manifest.detail
+    met = {name: None for sequence in trace.manifest.sequences for name in sequence.conditions}
+    task = Task.following(trace.manifest, level=detail.level, filters=detail.filters)
+    return replace(task, uncompiled=uncompiled or [], conditions=[[*met]] if met else None)
+
+
+def _is_right(case: Investigation, side: SideName) -> bool:
+    evidence = case.evidence
+    is_accused = any(finding.side == side for finding in evidence.findings)
+    is_judged = evidence.complete or evidence.status == "agree"
+    return evidence.status != "failed" and is_judged and not is_accused
+
+
+def in_every_layer(trace: Trace, module: str) -> list[str]:
+    return [name for name in trace.modules if in_any_layer(name) == in_any_layer(module)]
+
+
+def _in_span(compiled: Trace, eager: Trace, finding: Finding) -> list[str]:
+    """The modules that end within a finding's span, the smallest first."""
+    end = next(r for r in compiled.records() if (r.step, r.order) == (finding.step, finding.order))
+    start = span_start(compiled, end)
+    order = [r for r in eager.records() if r.step == end.step]
+    places = [record.place for record in order]
+    if end.place not in places or (start and start.place not in places):
+        return []
+    between = order[places.index(start.place) + 1 if start else 0 : places.index(end.place)]
+    names = dict.fromkeys(r.module for r in between if r.io == "out" and r.module != ROOT)
+    sizes = {name: sum(is_within(other, name) for other in eager.modules) for name in names}
+    return sorted((name for name in names if name not in compiled.sites), key=sizes.__getitem__)
+
+
+def _narrowed(case: Investigation, first: Finding, eager: Trace, rejudge: Rejudge) -> Investigation:
+    """A span that runs through several modules is laid on the one that, left uncompiled in every
+    layer, makes the side right. One within a single module needs no such search.
+    """
+    side, trace = case.sides[first.side], case.seen.traces[first.side]
+    if first.phase is None or not spec_of(side.config).transformers_modules:
+        return case
+    if not (first.module == ROOT or is_block(str(first.module))):
+        return case
+    with side.session(f"{first.side.upper()} partly uncompiled") as session:
+        for name in _in_span(trace, eager, first):
+            run = session.run(_again(trace, in_every_layer(trace, name)))
+            if run.failed:  # as under fullgraph=True
+                break
+            if _is_right(rejudge(first.side, side, run), first.side):
+                return _laid_on(case, first, name)
+    return case
+
+
+def _laid_on(case: Investigation, first: Finding, name: str) -> Investigation:
+    why = "Of the modules in that span, it is the smallest that is right once left uncompiled"
+    layer = case.seen.traces[first.side].modules[name].layer
+    named = first.replace(module=name, layer=layer, why=". ".join(filter(None, [why, first.why])))
+    results = {side: dict(own) for side, own in case.evidence.results.items()}
+    own = results[first.side]
+    own[name], own[str(first.module)] = (
+        own[str(first.module)],
+        ModuleResult(Reason.AFTER_A_COMPILED_FAULT),
+    )
+    findings = [named, *case.evidence.findings[1:]]
+    return replace(case, evidence=replace(case.evidence, findings=findings, results=results))
