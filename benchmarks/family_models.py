@@ -148,7 +148,7 @@ def _settings(family: str) -> dict[str, Any]:
     return settings | {"num_hidden_layers": depth} | _OWN.get(family, {})
 
 
-def write_checkpoint(family: str, folder: Path, **settings: Any) -> None:
+def family_model(family: str, **settings: Any) -> Any:
     model = tiny_model(family, **_settings(family) | settings)
     if family == "axk1":  # the makers store this norm for dense layers too, and vLLM requires it
         model.model.layers[0].mlp.post_mlp_layernorm = torch.nn.RMSNorm(model.config.hidden_size)
@@ -157,6 +157,10 @@ def write_checkpoint(family: str, folder: Path, **settings: Any) -> None:
         if name.endswith(("correction_bias", "expert_bias")):  # often a buffer, and so still zero
             # vLLM's loader for Laguna silently skips it, so only a zero gives a healthy run.
             value.normal_(0, 0 if family == "laguna" else 0.1, generator=generator)
+    return model.bfloat16()
+
+
+def write_checkpoint(family: str, folder: Path, **settings: Any) -> None:
     with quiet_transformers():
-        model.bfloat16().save_pretrained(folder)
+        family_model(family, **settings).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)

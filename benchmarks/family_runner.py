@@ -17,16 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.family_faults import FAULTS
+from workbench.base.files import read_json
 from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
 from workbench.engines.registry import create_engine
 from workbench.engines.task import Task
 from workbench.engines.vllm import warm
+from workbench.metrics.question import quantisation
 from workbench.runner.session import LiveSession
 
-_PROMPTS: list[Any] = [
-    [3 + step * n % 241 for n in range(size)] for step, size in ((37, 24), (11, 7))
-]
+OWN = "own.cfg"  # JSON: pairs to add to the `side`, and other `lengths` of prompts
+_LENGTHS, _STEPS = [24, 7], (37, 11, 53, 29)
 _SERVED = [["batching", "chunked_prefill"]]
 _NEW_TOKENS = 3
 _CACHE_BYTES = 2**24
@@ -55,16 +56,21 @@ def _shared_families() -> list[str]:
     )
 
 
-def _capture(engine: Any, folder: Path) -> None:
+def _capture(engine: Any, folder: Path, lengths: list[int]) -> None:
+    prompts: list[Any] = [
+        [3 + step * n % 241 for n in range(size)] for step, size in zip(_STEPS, lengths)
+    ]
     signatures = {}
     with LiveSession(engine, folder.name) as session:
         healthy = session.run(
-            Task(_PROMPTS, _NEW_TOKENS, conditions=_SERVED), folder / "healthy.zip"
+            Task(prompts, _NEW_TOKENS, conditions=_SERVED), folder / "healthy.zip"
         )
         if healthy.failed:
             return
         (loaded,) = engine._launch.llm.apply_model(lambda model: model)
-        for name, plant in FAULTS.items():
+        # No hook fires in compiled code, and a quantised weight has no signature.
+        is_plain = not (healthy.manifest.detail.compiled or quantisation(healthy))
+        for name, plant in FAULTS.items() if is_plain else ():
             with ExitStack() as undo:
                 if signature := plant(loaded, undo):
                     signatures[name] = signature
@@ -80,13 +86,13 @@ def _work(folder: Path, dtype: str) -> None:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     model = folder / "model"
-    config = Config.parse(f"engine=vllm,device=cpu,dtype={dtype}")
+    own = read_json(folder / OWN) if (folder / OWN).exists() else {}
     # With a prefix cache, a hybrid's prompt is cut only at the ends of long blocks.
     args = {"kv_cache_memory_bytes": _CACHE_BYTES, "enable_prefix_caching": False}
-    args["enforce_eager"] = True
-    config = config.replace(model=str(model), args=args)
+    config = Config(str(model), "vllm", dtype, device="cpu", compile="off", args=args)
+    config = config.changed(own.get("side", {}))
     engine = create_engine(config, Checkpoint(str(model), model), None)
-    _capture(engine, folder)
+    _capture(engine, folder, own.get("lengths", _LENGTHS))
     os._exit(0)  # vLLM takes longer to shut down than to start
 
 

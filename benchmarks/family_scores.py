@@ -14,6 +14,7 @@ import workbench as wb
 from benchmarks.family_faults import EXPERT, signature
 from workbench.base.errors import one_line
 from workbench.checkpoint.skeleton import quiet_transformers
+from workbench.metrics.question import quantisation
 from workbench.trace.schema import is_within
 
 _NO_ACCUSATION = ("agree", "inconclusive", None)
@@ -89,6 +90,8 @@ def _judge(score: Score, folder: Path) -> None:
         score.reasons.append(f"vLLM, at {outcome.stage}: {outcome.error}")
         return
     score.generates = True
+    if quantisation(trace):  # no fault was planted
+        return _judge_healthy(score, trace, folder)
     with quiet_transformers():
         model = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
     sites = _sites(model, trace.manifest.sequences[0].prompt_ids)

@@ -22,6 +22,7 @@ CALIBRATION = [[(53 * n + 7) % 250 + 3 for n in range(96)]]
 Written = tuple[dict[str, torch.Tensor], torch.Tensor]  # the parts, and what they stand for
 Writer = Callable[[torch.Tensor], Written]
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_LINEARS = ("_proj.weight", "_mqa.weight", ".w1.weight", ".w2.weight", ".w3.weight")
 _INPUT_REACH = 24.0  # the tiny models' inputs stay below it
 
 
@@ -111,28 +112,55 @@ COMPRESSED = {
 
 
 def write(
-    model: Any, folder: Path, name: str, writer: Writer | None = None
+    model: Any, folder: Path, name: str, writer: Writer | None = None, **more: Any
 ) -> dict[str, torch.Tensor]:
-    """Gives the checkpoint's weights as dense tensors. `writer` is in place of the format's own."""
-    own, settings = WRITERS[name]
+    """Gives the checkpoint's weights as dense tensors. `writer` is in place of the format's own,
+    and `more` has the settings that it needs.
+    """
+    own, settings = WRITERS.get(name, (writer, {}))
     model.save_pretrained(folder)  # under the names on disk, with a tensor for each expert
     stored, dense = {}, {}
     for key, value in load_file(folder / "model.safetensors").items():
         stored[key] = dense[key] = value.clone()
         is_stacked = value.ndim == 3 and key.endswith("_proj")
-        is_linear = key.endswith(("_proj.weight", ".w1.weight", ".w2.weight", ".w3.weight"))
+        is_linear = key.endswith(_LINEARS)
         if is_stacked if name == "mxfp4" else is_linear:
             parts, dense[key] = (writer or own)(stored.pop(key).float())
             prefix = f"{key}_" if is_stacked else key.removesuffix("weight")
             stored |= {prefix + part: tensor for part, tensor in parts.items()}
     config = copy.deepcopy(model.config)
-    config.quantization_config, config.architectures = settings, [type(model).__name__]
+    config.quantization_config, config.architectures = settings | more, [type(model).__name__]
     config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     (folder / "model.safetensors").unlink()
     stored = {key: tensor.contiguous() for key, tensor in stored.items()}
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     return dense
+
+
+def write_block_fp8(model: Any, folder: Path) -> None:
+    """In the blocks of 128 that real kernels take."""
+    write(model, folder, "fp8-block", lambda x: fp8_block(x, 128), weight_block_size=[128, 128])
+
+
+def _w4a16(weight: torch.Tensor) -> Written:
+    from compressed_tensors.compressors import pack_to_int32
+
+    groups = weight.unflatten(1, (-1, 32))
+    scales = (groups.abs().amax(2, True) / 7).bfloat16()
+    codes = (groups / scales).round().clamp(-8, 7)
+    parts = {"weight_packed": pack_to_int32(codes.flatten(1).to(torch.int8), 4)}
+    parts |= {"weight_scale": scales[..., 0], "weight_shape": torch.tensor(weight.shape)}
+    return parts, (codes * scales).flatten(1)
+
+
+def write_w4a16(model: Any, folder: Path) -> None:
+    """compressed-tensors' own code quantises only linears, and would leave experts dense."""
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    group = {"targets": ["Linear"], "weights": weights | {"symmetric": True}}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    more = {"config_groups": {"all": group}, "ignore": ["lm_head", "re:.*gate$"]}
+    write(model, folder, "w4a16", _w4a16, **settings, **more, quantization_status="compressed")
 
 
 def preset(name: str, targets: list[str], size: int = 32) -> Any:

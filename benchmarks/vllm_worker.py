@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from benchmarks.worker_faults import planted, switched_on
+from benchmarks.worker_faults import labels, planted, switched_on
 from workbench.engines.vllm.internals import platform_worker, role
+from workbench.engines.vllm.layers import VllmLayers
+from workbench.engines.vllm.moe import shows_routes
 
 
 def _slice_fused_tensors_by_output() -> None:
@@ -27,13 +29,18 @@ class Planted(platform_worker()):  # type: ignore[misc]
         if switched_on() == "g idx sliced by output":
             _slice_fused_tensors_by_output()
         super().load_model(*args, **kwargs)
+        if switched_on() == "wrong when compiled":
+            self.for_good = planted(self.get_model())
+            self.for_good.__enter__()
         if switched_on() == "zeroed head":
             for head in (m for m in self.get_model().modules() if role(m) == "head"):
                 head.weight.data.zero_()
 
     def get_model(self) -> Any:
         model = super().get_model()
-        model.workbench_labels = [f"planted fault: {switched_on()}"] if switched_on() else []
+        model.workbench_labels = labels()
+        hides_routes = "monolithic experts" in switched_on()
+        VllmLayers.shows_routes = staticmethod(lambda x: shows_routes(x) and not hides_routes)
         return model
 
     def execute_model(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:

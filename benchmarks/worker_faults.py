@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks.rtn import quantise
+from benchmarks.vllm_emulations import EMULATIONS
 from workbench.formats.gptq import Packed, Scheme, read_zeros, unpack
 
 SWITCH = "WORKBENCH_PLANTED_FAULT_FILE"
@@ -30,15 +31,21 @@ def switched_on() -> str:
     return Path(os.environ[SWITCH]).read_text()
 
 
+def labels() -> list[str]:
+    """A `+` joins several, such as an emulation and a fault."""
+    names = filter(None, switched_on().split("+"))
+    return [f"{'emulation' if n in EMULATIONS else 'planted fault'}: {n}" for n in names]
+
+
 @contextmanager
 def planted(model: Any) -> Iterator[None]:
-    name = switched_on()
-    model.workbench_labels = [f"planted fault: {name}"] if name else []
+    model.workbench_labels = labels()
+    # Only one stage of a pipeline has the layer.
+    has_layer = any(f".{LAYER}." in own for own, _ in model.named_modules())
     with ExitStack() as undo:
-        # Only one stage of a pipeline has the layer.
-        if name and any(f".{LAYER}." in own for own, _ in model.named_modules()):
+        for name in filter(None, switched_on().split("+")) if has_layer else ():
             with torch.no_grad():
-                _FAULTS[name](model, undo)
+                (EMULATIONS | _FAULTS)[name](model, undo)
         yield
 
 
@@ -331,3 +338,29 @@ def hangs_in_decode(model: Any, undo: ExitStack) -> None:
         signal.pause()
 
     _ends_with(_part(model, "down_proj"), undo, hang)
+
+
+@_fault
+def no_soft_cap(model: Any, undo: ExitStack) -> None:
+    _set(_part(model, "self_attn.attn").impl, "logits_soft_cap", undo, 0)
+
+
+@_fault
+def block_scales_rolled(model: Any, undo: ExitStack) -> None:
+    scales = _part(model, "o_proj").weight_scale_inv
+    _overwrite(scales, undo, 1.3 * scales.roll(1, 0))
+
+
+@_fault
+def expert_scales_high(model: Any, undo: ExitStack) -> None:
+    held = _part(model, "routed_experts").named_parameters()
+    scales = next(tensor for name, tensor in held if name.startswith("w2_") and "scale" in name)
+    _overwrite(scales, undo, 1.3 * scales)
+
+
+@_fault
+def wrong_when_compiled(model: Any, undo: ExitStack) -> None:
+    """It must be there when the model is compiled, so it is planted as the worker loads."""
+    activation = _part(model, "mlp.act_fn")
+    sound = activation.forward
+    _set(activation, "forward", undo, lambda x: sound(x) * (1 + torch.compiler.is_compiling() / 2))

@@ -11,7 +11,7 @@ import torch
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, read_json
 from workbench.checkpoint.architecture import image_token
-from workbench.checkpoint.attention import tiled_attention
+from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.checkpoint.locate import at_hand
 from workbench.checkpoint.skeleton import stored_generation_config, unknown_type
 from workbench.checkpoint.weights import CheckpointWeights, Weights
@@ -108,7 +108,7 @@ def float32_run(
         batch = max((step.streams["decoder"].shape[0] for step in trace.manifest.steps), default=0)
         if not task.one_pass and 0 < batch < len(task.prompts):  # a longer neighbour would rescale
             own = dataclasses.replace(own, config=own.config.replace(batch=batch))
-    with tiled_attention() if own.is_reference else nullcontext():
+    with plain_arithmetic(device) if own.is_reference else nullcontext():
         return own, record(own, "A", task), shared
 
 

@@ -80,9 +80,6 @@ Learned = dict[SideName, tuple[int | None, frozenset[Place]]]
 def _there(question: Question, device: torch.device) -> tuple[Observation, Evidence, Learned]:
     """In the worker."""
     require_device(str(device))
-    if device.type == "cuda":  # some containers switch TF32 on, and a reference must not round so
-        torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = False
     torch.zeros(1, device=device)
     case = investigate(question, device)
     for gpu in [device, *other_gpus(device)] if device.type == "cuda" else ():

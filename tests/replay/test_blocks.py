@@ -15,7 +15,7 @@ from benchmarks.models import TINY, base, prompts, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS, save
 from workbench.checkpoint import attention, lazy
-from workbench.checkpoint.lazy import plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.engines.devices import require_device
 from workbench.replay import blocks, errors, judge
 

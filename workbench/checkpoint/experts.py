@@ -12,8 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from workbench.checkpoint.deferred import Deferred
-from workbench.formats.inputs import InputRounding
-from workbench.formats.interface import ALL
+from workbench.formats.interface import ALL, Reading
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "bmm", "mm")
 
@@ -80,31 +79,33 @@ def _base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if isinstance(tensor, Deferred) or tensor._base is None else tensor._base
 
 
-class _RoundedInputs(TorchFunctionMode):
-    def __init__(self, roundings: list[tuple[torch.Tensor, InputRounding]]) -> None:
+class _AsRead(TorchFunctionMode):
+    def __init__(self, readings: list[tuple[torch.Tensor, Reading]]) -> None:
         super().__init__()
-        self._roundings = roundings
+        self._readings = readings
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func.__name__ in _PRODUCTS and len(args) > 1:
-            base = _base(args[1])
-            for weight, rounding in self._roundings:
-                if getattr(base, "part_of", base) is weight:
-                    args = (rounding(args[0]), *args[1:])
+            x, weight, base = *args[:2], _base(args[1])
+            for stack, reading in self._readings:
+                if getattr(base, "part_of", base) is stack:
+                    if reading.weights and weight.ndim == 2:
+                        weight = reading.weights(weight)
+                    args = (reading.inputs(x) if reading.inputs else x, weight, *args[2:])
         return func(*args, **kwargs or {})
 
 
-def with_rounded_inputs(
+def with_readings(
     forward: Callable[..., Any],
     weights: Mapping[str, torch.Tensor],
-    roundings: Mapping[str, InputRounding],
+    readings: Mapping[str, Reading],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Run experts as a kernel does that quantises its inputs. `weights` must give the same tensors
-    for as long as the call lasts.
+    """Run experts as a kernel does that quantises its inputs, or rounds its weights again.
+    `weights` must give the same tensors for as long as the call lasts.
     """
-    with _RoundedInputs([(_base(weights[name]), roundings[name]) for name in roundings]):
+    with _AsRead([(_base(weights[name]), readings[name]) for name in readings]):
         return forward(*args, **kwargs)

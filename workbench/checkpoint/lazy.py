@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +13,7 @@ from torch import nn
 
 from workbench.base.heap import trim_heap
 from workbench.checkpoint.adapter import Update
-from workbench.checkpoint.attention import tiled_attention
-from workbench.checkpoint.experts import ExpertStack, is_experts, takes_routes, with_rounded_inputs
+from workbench.checkpoint.experts import ExpertStack, is_experts, takes_routes, with_readings
 from workbench.checkpoint.weights import Weights
 from workbench.formats.interface import ALL, AS_STORED, Reading
 
@@ -62,17 +60,6 @@ class OnDemand(dict[str, Any]):
         module.register_forward_hook(release, always_call=True)
 
 
-@contextmanager
-def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """The setting for every run of a reference. The caller's autocast and inference mode must not
-    reach it, and its attention takes long prompts a tile at a time.
-    """
-    kind = "cuda" if device.type == "cuda" else "cpu"
-    autocast = torch.autocast(kind, enabled=False)
-    with torch.inference_mode(False), torch.no_grad(), autocast, tiled_attention():
-        yield
-
-
 def is_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
 
@@ -100,10 +87,10 @@ def weight_shape(module: nn.Module) -> tuple[int, ...]:
 
 
 def tiles(shape: tuple[int, ...], elements: int = _TILE) -> list[slice]:
-    """Slices of a weight's first axis. Multiples of 32 are whole words at any packed width."""
+    """Slices of a weight's first axis. Multiples of 128 are whole words, and whole FP8 blocks."""
     if len(shape) < 2:
         return [ALL]
-    unit = 32 if len(shape) == 2 else 1
+    unit = 128 if len(shape) == 2 else 1
     step = max(unit, elements // math.prod(shape[1:]) // unit * unit)
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
@@ -239,12 +226,12 @@ class LazyModel:
         module._parameters = on_demand = OnDemand(placeholders, fetch)
         if any(p is not None and p.ndim > 2 for p in placeholders.values()):
             on_demand.hold_while_running(module)
-        own = ((name, reader.readings.get(full(name), AS_STORED).inputs) for name in placeholders)
-        roundings = {name: rounding for name, rounding in own if rounding}
-        if any(rounding.mixes_rows for rounding in roundings.values()):
+        own = ((name, reader.readings.get(full(name), AS_STORED)) for name in placeholders)
+        readings = {name: reading for name, reading in own if reading != AS_STORED}
+        if any(reading.inputs and reading.inputs.mixes_rows for reading in readings.values()):
             self.mixes_rows.add(prefix)
-        if roundings and not is_linear(module):
-            module.forward = partial(with_rounded_inputs, module.forward, on_demand, roundings)
+        if readings and not is_linear(module):
+            module.forward = partial(with_readings, module.forward, on_demand, readings)
         if prefix not in self.unknown and is_linear(module):
             module.forward = self._linear(full("weight"), module)
         elif prefix not in self.unknown and is_lookup(module):

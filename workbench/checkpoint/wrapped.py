@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.checkpoint.lazy import plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.checkpoint.weights import LiveWeights
 from workbench.formats.interface import ALL
 from workbench.formats.registry import is_quantised

@@ -7,13 +7,8 @@ from functools import partial
 import torch
 
 from workbench.base.text import percent
-from workbench.checkpoint.lazy import (
-    LazyModel,
-    is_lookup,
-    is_tokenwise,
-    output_width,
-    plain_arithmetic,
-)
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.lazy import LazyModel, is_lookup, is_tokenwise, output_width
 from workbench.crosschecks.end_to_end import few_logits, some_features, watching
 from workbench.engines.stepping import Stepper
 from workbench.metrics import tolerances as t

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoint.lazy import LazyModel, is_linear, is_tokenwise, plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.lazy import LazyModel, is_linear, is_tokenwise
 from workbench.checkpoint.weights import Weights
 from workbench.crosschecks.end_to_end import blocks_of, sample
 from workbench.engines.generation import Generator

@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from threading import Semaphore, Thread
 from typing import Generic, TypeVar
 
-from workbench.checkpoint.lazy import LazyModel, plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.lazy import LazyModel
 from workbench.recorder.modules import hookable
 from workbench.trace.schema import is_block
 

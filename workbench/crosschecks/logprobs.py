@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 from workbench.base.text import listing, number
+from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.checkpoint.experts import is_moe
-from workbench.checkpoint.lazy import LazyModel, plain_arithmetic
+from workbench.checkpoint.lazy import LazyModel
 from workbench.config.conditions import Conditions, in_order
 from workbench.crosschecks.emulated import (
     BF16_FILE,
@@ -31,10 +32,12 @@ from workbench.crosschecks.emulated import (
 from workbench.engines.endpoint.precision import BLOCK_CACHES, Precision
 from workbench.engines.stepping import Stepper, depends_on_pass_length, prefill_rows
 from workbench.formats.kv_cache import KvCache
+from workbench.formats.registry import layout_of
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, is_fine, roundoff, unit_roundoff
 from workbench.metrics.findings import Finding, SideName, at_row
 from workbench.metrics.jumps import plain_bounds
+from workbench.metrics.question import quantisation
 from workbench.metrics.resolution import logit_dtype, reporting_error
 from workbench.reference.model import Reference
 from workbench.replay.moe import Selections
@@ -184,6 +187,7 @@ class _Judge:
         emulation: Emulation | None = None,
         truth: _Run | None = None,
         kv_cache: KvCache | None = None,
+        weights_only: bool = False,
     ) -> _Tolerance:
         reference, side, centre = self.reference, self.side, truth or self.exact
         if self.precision.bits_per_weight and dtype == "bfloat16" and emulation is None:
@@ -195,7 +199,7 @@ class _Judge:
             lazy = (
                 emulation.model(reference, side, kind)
                 if emulation
-                else reference.model(side, kind, as_loaded=True)
+                else reference.model(side, kind, as_loaded=True, exact=weights_only)
             )
             return _rms(self.run(lazy, kv_cache or self.kv_cache).logprobs - centre.logprobs)
 
@@ -379,6 +383,17 @@ class _Judge:
             return scored
         return scored if excused.findings else excused
 
+    def of_its_kernels(self, dtype: str) -> _Tolerance:
+        """A format may round its inputs, and a kernel such as Marlin still leave them alone. The
+        median token shows which.
+        """
+        layout = layout_of(quantisation(self.trace))
+        if layout is not None and layout.rounds_inputs:
+            plain = self.tolerance(dtype, weights_only=True)
+            if float(self.errors(self.exact).median()) <= t.CLEARLY * plain.median:
+                return plain
+        return self.tolerance(dtype)
+
     def scored(self) -> Scored:
         precision, dtype = self.precision, compute_dtype(self.trace)
         if precision.bits_per_weight and precision.is_in_blocks:
@@ -394,7 +409,7 @@ class _Judge:
                 dtype = shown
             elif not (scored := self.held_to(fine := self.tolerance("float16"))).findings:
                 return scored
-        tolerance = self.tolerance(dtype)
+        tolerance = self.of_its_kernels(dtype)
         scored = self.held_to(tolerance)
         if fine and not (scored.findings or self.is_bf16_file(tolerance) or self.is_scatter(fine)):
             why = (

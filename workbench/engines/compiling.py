@@ -60,7 +60,7 @@ def without_a_limit() -> AbstractContextManager[object]:
     from torch._dynamo import config
 
     names = (name for name in _LIMITS if hasattr(config, name))
-    return config.patch(dict.fromkeys(names, sys.maxsize))  # type: ignore[no-any-return]
+    return config.patch(dict.fromkeys(names, sys.maxsize))
 
 
 def eager() -> AbstractContextManager[object]:
@@ -96,7 +96,7 @@ def plain_linears(model: nn.Module) -> dict[nn.Module, Watched]:
         if type(module).forward is nn.Linear.forward:
             found[module] = Watched(linear.in_features, linear.out_features, linear.bias)
         elif type(module).__name__ == "Conv1D":
-            found[module] = Watched(*linear.weight.shape, linear.bias)
+            found[module] = Watched(len(linear.weight), linear.nf, linear.bias)
     return found
 
 

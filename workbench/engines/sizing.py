@@ -12,6 +12,7 @@ from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import dimension
 from workbench.config.selection import Selection
 from workbench.config.settings import Config
+from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.trace.limit import limit_gib
 from workbench.trace.schema import ITEM_BYTES, LOGPROBS, Sequence
@@ -28,16 +29,21 @@ def item_bytes(config: Config, model: Mapping[str, object]) -> int:
     return ITEM_BYTES.get(str(model.get("dtype")) if config.dtype == "auto" else config.dtype, 4)
 
 
-def trace_bytes(model: Mapping[str, object], task: Task, tokens: int, item: int, level: str) -> int:
-    """An estimate, from the tensors that a usual block makes for each token."""
+def trace_bytes(
+    model: Mapping[str, object], task: Task, tokens: int, item: int, level: str, ranks: int = 1
+) -> int:
+    """An estimate, from the tensors that a usual block makes for each token. Each of the `ranks`
+    keeps its own copy of those that are not split.
+    """
     layers, width = dimension(model, "layers") or 1, dimension(model, "width") or 0
     if level == "fingerprint":
-        return tokens * (layers + 1) * _FINGERPRINT_BYTES * task.repeats
+        return tokens * (layers + 1) * _FINGERPRINT_BYTES * task.repeats * ranks
     kv = width * (dimension(model, "kv_heads") or 1) // (dimension(model, "heads") or 1)
-    block = 8 * width + 2 * kv + 4 * (dimension(model, "mlp") or 4 * width)
+    block = (2 + 6 * ranks) * width + 2 * kv + 4 * (dimension(model, "mlp") or 4 * width)
     selection = Selection(layers=task.filters.get("layers"))
     chosen = sum(selection.selects("", layer) for layer in range(layers))
-    per_token = chosen * block + (layers - chosen) * width + (dimension(model, "vocabulary") or 0)
+    copied = (layers - chosen) * width + (dimension(model, "vocabulary") or 0)
+    per_token = chosen * block + ranks * copied
     return tokens * per_token * item * task.repeats
 
 
@@ -53,8 +59,9 @@ def fitted(
         raise UsageError(f"only_tokens selects nothing: there are at most {longest} positions.")
     tokens = len(sequences) * min(longest, high - low + 1)
     room = min(shutil.disk_usage(folder).free / _SIDES, limit_gib() * 2**30)
+    item, replicas = item_bytes(config, model), spec_of(config).replicas(config)
     needs = {
-        level: trace_bytes(model, task, tokens, item_bytes(config, model), level)
+        level: trace_bytes(model, task, tokens, item, level, config.tp) * replicas
         for level in ("full", "fingerprint")
     }
     facts = f"A full trace would take about {size_words(needs['full'])}, and {size_words(room)} fit"

@@ -47,6 +47,7 @@ class Spec:
     fused_names: Mapping[str, str] = field(default_factory=dict)  # of those, by their first part
     loaders: Mapping[str, Loader] = field(default_factory=dict)  # by the name of a format's file
     ranks: Callable[[Config], int] = attrgetter("tp")  # that record
+    replicas: Callable[[Config], int] = lambda config: 1  # of data parallelism
     processes: Callable[[Config], int] = attrgetter("tp")  # that the workbench starts for them
     # The variables for each of several such processes.
     rank_environment: Callable[[Config, int, Path], dict[str, str]] | None = None

@@ -11,7 +11,8 @@ from functools import cache, partial
 import torch
 from torch import nn
 
-from workbench.checkpoint.lazy import LazyModel, is_linear, output_width, plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.lazy import LazyModel, is_linear, output_width
 from workbench.engines.stepping import Stepper, prefill_rows
 from workbench.metrics.align import row_width
 from workbench.metrics.findings import SideName

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import torch
 
 from workbench.base.text import number, percent
-from workbench.checkpoint.lazy import is_linear, is_tokenwise, plain_arithmetic, tiles
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.lazy import is_linear, is_tokenwise, tiles
 from workbench.crosschecks.folds import dense_twin
 from workbench.crosschecks.quantisation import quantised_side
 from workbench.metrics import tolerances as t

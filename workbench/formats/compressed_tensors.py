@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.formats.fp8 import CODES, POWERS_OF_TWO, scalars, with_one_scale
+from workbench.formats.fp8 import CODES, POWERS_OF_TWO, scalars, with_block_scales, with_one_scale
 from workbench.formats.inputs import TENSOR, TOKEN, InputRounding
 from workbench.formats.interface import (
     ALL,
@@ -174,6 +174,8 @@ class CompressedTensors:
         group = self.group_of(stored.prefix)
         assert group is not None
         readings = list(map(Reading, _roundings(tensors, stored, fused, group.inputs)))
+        if (group.weights.number, group.weights.strategy) == (E4M3, "block") and readings:
+            return with_block_scales(readings, group.weights.block_in(stored))
         if (group.weights.number, group.weights.strategy) != (E4M3, "tensor"):
             return readings
         own, every = (scalars(tensors, some, ".weight_scale") for some in ([stored], fused))

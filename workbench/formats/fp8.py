@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +33,7 @@ _INPUT_SCALES = (".input_scale", ".activation_scale")
 PARTS = (".weight", *_SCALES, *_INPUT_SCALES)
 CODES = "F8_E4M3"
 POWERS_OF_TWO = ("U8", "F8_E8M0")
+_LEAST_BLOCK = 1e-4  # the magnitude that DeepGEMM gives a block of zeros
 _METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
 
 
@@ -54,15 +54,47 @@ def dynamic_roundings(block: Shape | None) -> list[InputRounding]:
     return [InputRounding(E4M3, block[1], power_of_two=choice) for choice in (False, True)]
 
 
-def _rounded_again(scale: float, weight: torch.Tensor) -> torch.Tensor:
-    return (E4M3.round(weight.half().float() / scale) * scale).to(weight.dtype)
+@dataclass(frozen=True)
+class _OneScale:
+    scale: float
+
+    def __str__(self) -> str:
+        return "fused weights rounded again to one scale"
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        return (E4M3.round(weight.half().float() / self.scale) * self.scale).to(weight.dtype)
+
+
+@dataclass(frozen=True)
+class _PowersOfTwo:
+    """DeepGEMM's loader rounds each block again, to a scale that is a power of two."""
+
+    block: Shape
+
+    def __str__(self) -> str:
+        return "weights rounded again to scales that are powers of two"
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        """`[outputs, inputs]`, from the first row of a block on."""
+        (outputs, inputs), (height, width) = weight.shape, self.block
+        padded = nn.functional.pad(weight.float(), (0, -inputs % width, 0, -outputs % height))
+        blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        largest = blocks.abs().amax((1, 3), keepdim=True).clamp(min=_LEAST_BLOCK)
+        scales = (largest / E4M3.high).log2().ceil().exp2()
+        rounded = (E4M3.round(blocks / scales) * scales).flatten(2).flatten(0, 1)
+        return rounded[:outputs, :inputs].to(weight.dtype)
+
+
+def with_block_scales(readings: list[Reading], block: Shape) -> list[Reading]:
+    again = _PowersOfTwo(tuple(block))
+    return [*readings, *(replace(reading, weights=again) for reading in [*readings, Reading()])]
 
 
 def with_one_scale(readings: list[Reading], own: list[float], fused: list[float]) -> list[Reading]:
     """A kernel that takes one scale for a fused weight has its parts rounded to the largest."""
     if not (own and fused) or max(fused) == own[0]:
         return readings
-    again = partial(_rounded_again, max(fused))
+    again = _OneScale(max(fused))
     return [*readings, *(replace(reading, weights=again) for reading in [*readings, Reading()])]
 
 
@@ -113,7 +145,9 @@ class Fp8:
             roundings = [InputRounding(E4M3, scale=scale) for scale in (*own, max(every + own))]
         own, every = (scalars(tensors, group, *_SCALES) for group in ([stored], fused))
         readings = list(map(Reading, roundings))
-        return readings if self.block else with_one_scale(readings, own, every)
+        if self.block:
+            return with_block_scales(readings, self.block)
+        return with_one_scale(readings, own, every)
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Fp8 | None:

@@ -81,7 +81,7 @@ class Reading:
     weights: Callable[[torch.Tensor], torch.Tensor] | None = None  # a second rounding, on loading
 
     def __str__(self) -> str:
-        again = ", and fused weights rounded again to one scale" if self.weights else ""
+        again = f", and {self.weights}" if self.weights else ""
         return f"{self.inputs or 'inputs not rounded'}{again}"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.formats.fp8 import dynamic_roundings
+from workbench.formats.fp8 import dynamic_roundings, with_block_scales
 from workbench.formats.interface import ALL, FLOATS, Part, Reading, Stored, Tensors
 from workbench.formats.numbers import E4M3
 from workbench.formats.scaled import Scaled
@@ -105,7 +105,8 @@ class OnLoading:
 
     def readings(self, tensors: Tensors, stored: Stored, fused: Sequence[Stored]) -> list[Reading]:
         block = (_BLOCK, _BLOCK) if self.kind == _PER_BLOCK else None
-        return list(map(Reading, dynamic_roundings(block)))
+        readings = list(map(Reading, dynamic_roundings(block)))
+        return with_block_scales(readings, block) if block else readings
 
 
 def scheme_of(settings: Mapping[str, Any]) -> OnLoading | None:

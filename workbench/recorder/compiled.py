@@ -71,7 +71,7 @@ class Matmuls(TorchDispatchMode):
         return result
 
     def _describe(self, linear: nn.Module, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        sizes, given, written = self._linears[linear], [], [result]
+        sizes, given, written = self._linears[linear], list[object](), [result]
         for argument, value in zip(func._schema.arguments, args):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             (written if is_written else given).append(value)

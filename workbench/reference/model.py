@@ -37,7 +37,7 @@ from workbench.metrics.question import declared_kv_dtype, may_be_a_merge, quanti
 from workbench.recorder.facts import loaded_from
 from workbench.reference.adapters import adapter_of
 from workbench.reference.own_modules import graft, own_modules
-from workbench.reference.readings import Fit, declared_readings, fit_readings, fused_parts
+from workbench.reference.readings import Choice, Fit, declared_readings, fit_readings, fused_parts
 from workbench.reference.rounded import Factors, misfit
 from workbench.reference.shared_read import SharedRead
 from workbench.reference.sources import Chosen, Sources
@@ -243,12 +243,14 @@ class Reference:
         weights: Weights | None = None,
         exact: bool = False,
         variant: nn.Module | None = None,
+        choice: Choice | None = None,
     ) -> LazyModel:
         """A fresh reference model. One that lacks the attention backend uses its own eager code.
 
         Some models ask for certain weights to stay in float32. They do if the side kept them so,
         or with `as_loaded`. It rounds its inputs where the side's kernels do, unless `exact`.
-        A `variant` is an empty model to fill in place of the usual one.
+        A `variant` is an empty model to fill in place of the usual one, and `choice` has readings
+        in place of the fitted ones.
         """
         try:
             skeleton = self._pristine(attention)
@@ -268,6 +270,7 @@ class Reference:
         if self.traces[side].is_logprobs and not exact:
             packed = partial(self.sources.packed, side)
             readings = declared_readings(self.traces[side], packed, self.skeleton)
+        readings |= choice or {}
         updates = self.updates(side)
         model = _fresh(skeleton) if variant is None else variant
         return LazyModel(model, weights, dtype, device, stays_wide, readings, updates)

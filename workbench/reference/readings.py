@@ -13,8 +13,9 @@ from functools import cache
 import torch
 from torch import nn
 
-from workbench.checkpoint.experts import takes_routes, with_rounded_inputs
-from workbench.checkpoint.lazy import LazyModel, is_linear, plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.experts import takes_routes, with_readings
+from workbench.checkpoint.lazy import LazyModel, is_linear
 from workbench.checkpoint.weights import CheckpointWeights, LiveWeights
 from workbench.formats.interface import AS_STORED, Reading
 from workbench.metrics import tolerances as t
@@ -200,19 +201,19 @@ def _of_experts(
     actual, forward = as_rows(trace.whole(made), made).float(), module.forward
     rows = _usable(trace, made, actual)
     mixes = any(r.inputs and r.inputs.mixes_rows for choice in choices for r in choice.values())
-    if takes_routes(module) and len(args) == 3 and not mixes:
-        routes = args[1].flatten(0, -2)
-        if len(routes.unique()) > _MOST_EXPERTS:
-            few = rows[: max(_MOST_EXPERTS // routes.shape[1], 1)]
-            args = [x.flatten(0, -2)[few] for x in args]
+    if takes_routes(module) and len(args) == 3:
+        args = [x.flatten(0, -2) for x in args]  # a serving engine's have a batch axis
+        if len(args[1].unique()) > _MOST_EXPERTS and not mixes:
+            few = rows[: max(_MOST_EXPERTS // args[1].shape[1], 1)]
+            args = [x[few] for x in args]
             actual, rows = actual[few], torch.arange(len(few))
 
     def under_each(*args: torch.Tensor) -> list[torch.Tensor]:
         each = (
-            {key.rpartition(".")[2]: r.inputs for key, r in choice.items() if r.inputs}
+            {key.rpartition(".")[2]: reading for key, reading in choice.items()}
             for choice in choices
         )
-        outputs = (with_rounded_inputs(forward, module._parameters, ways, *args) for ways in each)  # type: ignore[arg-type]
+        outputs = (with_readings(forward, module._parameters, ways, *args) for ways in each)  # type: ignore[arg-type]
         return [output.cpu().reshape(actual.shape)[rows] for output in outputs]
 
     module.forward = under_each

@@ -54,8 +54,8 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
             else f"passes wrong indices to {record.module}"
         )
     elif record.io == "in" and replay.trace.manifest.detail.compiled:
-        start = span_start(replay.trace, record)
-        start = f"the output of {start.module}" if start else "the tokens"
+        earlier = span_start(replay.trace, record)
+        start = f"the output of {earlier.module}" if earlier else "the tokens"
         what = f"is compiled, and from {start} to the input of {record.module} it is {sizes}"
     elif record.io == "in":
         what = f"hands {record.module.removeprefix(f'{record.owner}.')} a value that is {sizes}"

@@ -17,15 +17,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.checkpoint.attention import tiled_attention
 from workbench.checkpoint.deferred import Deferred
-from workbench.checkpoint.lazy import (
-    LazyModel,
-    is_lookup,
-    is_tokenwise,
-    output_width,
-    plain_arithmetic,
-)
+from workbench.checkpoint.lazy import LazyModel, is_lookup, is_tokenwise, output_width
 from workbench.engines.stepping import restoring_rope
 from workbench.metrics.align import row_count, row_width
 from workbench.recorder.layout import token_axes

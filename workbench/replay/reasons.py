@@ -7,6 +7,8 @@ same thing. A match still clears such a module.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -21,7 +23,7 @@ from workbench.replay.pinning import Pinning
 from workbench.replay.recurrence import forgets_state, has_continued_steps, is_recurrent
 from workbench.replay.replay import Replay
 from workbench.replay.results import ModuleResult, Reason
-from workbench.replay.tolerance import worst_columns
+from workbench.replay.tolerance import under_other_readings, worst_columns
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT, Record, enclosing, is_block
 
@@ -125,11 +127,28 @@ def _has_unread_weights(replay: Replay, errors: ModuleErrors) -> bool:
 
 def _may_round_its_inputs_otherwise(replay: Replay, errors: ModuleErrors) -> bool:
     fit = replay.reference.fits(replay.side).get(errors.module)
-    if fit is None or (fit.biased and errors.typical > t.MARGIN * errors.floor):
+    if fit is None:
+        return _is_within_hidden_rounding(replay, errors)
+    if fit.biased and errors.typical > t.MARGIN * errors.floor:
         return False
     most = (t.OTHER_ROUNDING[0],) * 2 if fit.clear else t.OTHER_ROUNDING
     sizes = zip((errors.typical, errors.error()), most, fit.noise)
     return all(error <= times * noise for error, times, noise in sizes)
+
+
+def _is_within_hidden_rounding(replay: Replay, errors: ModuleErrors) -> bool:
+    """For a module with quantised weights inside it whose inputs were not recorded."""
+    runs = list(islice(under_other_readings(replay, errors.module, None), 2))
+    if not runs:
+        return False
+    stored, declared = runs
+    apart = (
+        [replace(pair, recorded=other.computed) for pair, other in zip(*both)]
+        for both in zip(stored, declared)
+    )
+    noise = errors.having(replay.measure.floats(*apart))
+    sizes = zip((errors.typical, errors.error()), t.OTHER_ROUNDING, (noise.typical, noise.error()))
+    return all(error <= times * usual for error, times, usual in sizes)
 
 
 _DOUBTS: dict[Reason, Callable[[Replay, ModuleErrors], bool]] = {

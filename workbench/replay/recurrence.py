@@ -16,7 +16,8 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from workbench.checkpoint.lazy import LazyModel, plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.lazy import LazyModel
 from workbench.engines.stepping import Stepper, prefill_rows
 from workbench.metrics import tolerances as t
 from workbench.metrics.divergence import relative_error

@@ -8,7 +8,7 @@ own dtype, pinned the same way, and by seeing how far rounding its inputs moves 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -18,6 +18,7 @@ from workbench.checkpoint.experts import is_experts
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import is_fine
 from workbench.metrics.question import declared_kv_dtype, quantisation
+from workbench.reference.other_readings import other_readings
 from workbench.replay.errors import Measure
 from workbench.replay.measure import Measured
 from workbench.replay.module_errors import ModuleErrors
@@ -36,7 +37,9 @@ def floor_of(replay: Replay, name: str) -> float:
         return max(t.FLOOR_FP8_CACHE, t.MANY_ROUNDINGS * u)
     if is_fine(u):
         return t.FLOOR_FP32 * u
-    if name in replay.with_rounded_tables or (is_experts(name) and quantisation(replay.trace)):
+    hides_experts = f"{name}.experts" in replay.modules and not module.replayable
+    is_quantised_moe = (is_experts(name) or hides_experts) and quantisation(replay.trace)
+    if name in replay.with_rounded_tables or is_quantised_moe:
         return t.MANY_ROUNDINGS * u
     if is_experts(name):
         return t.TWO_ROUNDINGS * u
@@ -91,7 +94,12 @@ class _Study:
             # One model clears its padded rows before a linear, and another after it. Pinning would
             # then let those of the second into the first.
             blank = replace(self._asked, blanks_padding=True, selections=replay.selections())
-            self.remeasured = self._measured_on(_nearer(calls, replay.expected(blank)), suspects)
+            calls = _nearer(calls, replay.expected(blank))
+            self.remeasured = self._measured_on(calls, suspects)
+        for name in [suspect.module for suspect in self.remeasured if suspect.faulty]:
+            for other in under_other_readings(replay, name, self._asked.focus):
+                calls = _nearer(calls, other)
+                self.remeasured = self._measured_on(calls, suspects)
 
     def _measured_on(self, calls: Calls, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
         """Integers keep their first measurement, which alone saw other modules' router scores."""
@@ -207,6 +215,18 @@ class _Study:
                 for s in tied
             ]
         return [*wrong, *tied]
+
+
+def under_other_readings(replay: Replay, name: str, focus: Focus | None) -> Iterator[Calls]:
+    """A module's work under each other way in which its quantised weights may rightly be read."""
+    others = other_readings(replay.reference, replay.side, name)
+    outputs = (record for inner in others.hidden for record in replay.trace.sites.get(inner, ()))
+    asked = Pinning([name], unpinned={record.place for record in outputs}, focus=focus)
+    for choice in others.choices:
+        lazy = replay.reference.model(
+            replay.side, torch.float32, replay.quick_attention, choice=choice
+        )
+        yield replay.expected(replace(asked, selections=replay.selections()), lazy)
 
 
 def _errs_only_beside_padding(replay: Replay, errors: ModuleErrors) -> bool:

@@ -20,7 +20,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from workbench.checkpoint.lazy import is_linear, plain_arithmetic
+from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.lazy import is_linear
 from workbench.checkpoint.weights import Weights
 from workbench.engines.memory import host_bytes
 from workbench.engines.stepping import takes_cache

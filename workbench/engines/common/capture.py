@@ -40,6 +40,7 @@ class _Call:
     separate_residual: bool = False  # a norm inside it was handed the residual to add
     unreduced: bool = False
     has_called: bool = False  # any of its children
+    last: torch.Tensor | None = None  # of a block's first call: what its last child gave
 
 
 def floats(values: object) -> list[torch.Tensor]:
@@ -77,6 +78,8 @@ class RankCapture:
         # A block's output, until the next module shows whether its residual is still to be added.
         self._undecided: Callable[[bool], None] | None = None
         self._was_separate = False
+        self._hands_on: dict[str, bool] = {}  # by block: it returns its last child's output as is
+        self._term: tuple[torch.Tensor, torch.Tensor] | None = None  # a rank's own, and the sum
         self._undo = ExitStack()
         for match in matches:
             self._hook(match)
@@ -141,6 +144,7 @@ class RankCapture:
         self._steps, self._run, self._padded, self._is_on = steps, run, padded, True
         self._reads_cache = any(step.streams["decoder"].position[0] for step in steps.values())
         self._stack.clear()
+        self._term = None
         self._stream.restart()
         self._sink.begin(first, run)
         if place.stages > 1:
@@ -194,6 +198,7 @@ class RankCapture:
         module, given = match.module, floats([*args, *kwargs.values()])
         value, shard = (given[0] if given else None), None
         if match.kind == "norm" and value is not None:
+            value = self._completed(value)
             adds = self._layers.adds_residual(module) and len(given) > 1
             self._decide(adds)
             for outer in self._stack if adds else ():
@@ -228,7 +233,10 @@ class RankCapture:
         if values and (self._layers.leaves_sum_unreduced(module) or call.unreduced):
             if self._stack and match.kind == "linear":
                 self._stack[-1].unreduced = not is_block(str(self.running))
-            values = [self._layers.summed_over_ranks(values[0]), *values[1:]]
+            self._term = (values[0].clone(), self._layers.summed_over_ranks(values[0]))
+            values = [self._term[1], *values[1:]]
+        if self._stack and is_block(str(self.running)):
+            self._stack[-1].last = values[0].clone() if values and not self._is_settled() else None
         if not values:
             pass
         elif match.kind == "router":
@@ -249,10 +257,24 @@ class RankCapture:
         self._calls.update(match.names)
         self.called.update(match.names)
 
+    def _is_settled(self) -> bool:
+        return self.running in self._hands_on
+
+    def _completed(self, value: torch.Tensor) -> torch.Tensor:
+        """A kernel that fuses the all-reduce with the next norm is handed one rank's term."""
+        if self._term is None or self._term[0].shape != value.shape:
+            return value
+        term, total = self._term
+        return torch.where((value == term).all(), total, value)
+
     def _block_output(self, call: _Call, values: list[torch.Tensor]) -> None:
         self._decide(self._was_separate)
         name = call.match.names[0]
+        values = [self._completed(values[0]), *values[1:]]
         has_two = len(values) == 2 and values[0].shape == values[1].shape
+        if name not in self._hands_on:  # its norms may be fused into other kernels, and go unseen
+            is_last = call.last is not None and torch.equal(call.last, values[0])
+            self._hands_on[name] = is_last
         number, hidden = self._calls[name], values[0]
         whole = self._stream.whole(*values) if has_two else hidden
 
@@ -262,7 +284,7 @@ class RankCapture:
             if self._is_on:
                 self._sink.end_block()
 
-        if has_two and not call.separate_residual:
+        if has_two and not (call.separate_residual or self._hands_on[name]):
             hidden, self._undecided = hidden.clone(), keep
         else:
             keep(has_two)

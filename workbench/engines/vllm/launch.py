@@ -60,7 +60,7 @@ class Launch:
             os.environ[internals.OWN_WORKER] = own_worker
             # vLLM's cache of compiled models does not know what a worker class does to one.
             os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")
-        adapter = self._adapter and str(self._adapter.folder)
+        adapter = str(self._adapter.folder) if self._adapter else None
         internals.Settings(str(self.scratch), self._standins, config.layers, adapter).hand_on()
         name = os.path.expanduser(str(config.model))
         return arguments | {

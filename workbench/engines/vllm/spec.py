@@ -74,6 +74,7 @@ SPEC = Spec(
     fused_names={"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"},
     loaders=_LOADERS,
     ranks=replicas.ranks,
+    replicas=replicas.replicas,
     processes=replicas.replicas,
     rank_environment=replicas.replica_environment,
     start_environment=warm.start_environment,

@@ -80,16 +80,16 @@ OPERATIONS: dict[str, Callable[..., None]] = {
 }
 
 
-def _only(backend: Any) -> Callable[..., list[Any]]:
-    return lambda *settings, **more: [backend]
+def _triton_first(own: Callable[..., list[Any]], *settings: Any, **more: Any) -> list[Any]:
+    backends = own(*settings, **more)
+    return list(dict.fromkeys([type(backends[0]).TRITON, *backends]))
 
 
 def install() -> None:
     wrappers.moe_align_block_size, wrappers.moe_sum = _align, _sum
     triton_moe.current_platform = able = type(current_platform)()
     able.supports_fp8 = lambda: True
-    unquantized._get_priority_backends = _only(unquantized.UnquantizedMoeBackend.TRITON)
-    fp8._get_priority_backends = _only(fp8.Fp8MoeBackend.TRITON)
-    int_wna16._get_priority_backends = _only(int_wna16.WNA16MoEBackend.TRITON)
+    for oracle in (unquantized, fp8, int_wna16):
+        oracle._get_priority_backends = partial(_triton_first, oracle._get_priority_backends)
     for kind in (triton_moe.TritonExperts, triton_moe.TritonWNA16Experts):
         kind._supports_current_device = staticmethod(lambda: True)

@@ -1,4 +1,4 @@
-"""Rounding to FP8 with a given scale.
+"""Rounding to FP8.
 
 vLLM's loader calls it to quantise a dense weight, and to bring the parts of a fused projection to
 one scale. The matmuls, and the rounding of their inputs, are vLLM's own torch code.
@@ -7,6 +7,8 @@ one scale. The matmuls, and the rounding of their inputs, are vLLM's own torch c
 from __future__ import annotations
 
 import torch
+
+_LEAST_SCALE = 1e-10
 
 
 def saturated(x: torch.Tensor, scale: torch.Tensor | float, dtype: torch.dtype) -> torch.Tensor:
@@ -29,4 +31,18 @@ def _gate_and_quantise(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor) 
     _quantise(out, torch.nn.functional.silu(gate) * up, scale)
 
 
-OPERATIONS = {"static_scaled_fp8_quant": _quantise, "silu_and_mul_quant": _gate_and_quantise}
+def _gate_and_quantise_groups(
+    out: torch.Tensor, x: torch.Tensor, scales: torch.Tensor, group: int, *unused: object
+) -> None:
+    """It also fills `scales`, `[rows, groups]`."""
+    gate, up = x.float().chunk(2, -1)
+    groups = (torch.nn.functional.silu(gate) * up).unflatten(-1, (-1, group))
+    scales.copy_((groups.abs().amax(-1) / torch.finfo(out.dtype).max).clamp(min=_LEAST_SCALE))
+    out.copy_(saturated(groups, scales[..., None], out.dtype).flatten(-2))
+
+
+OPERATIONS = {
+    "static_scaled_fp8_quant": _quantise,
+    "silu_and_mul_quant": _gate_and_quantise,
+    "silu_and_mul_per_block_quant": _gate_and_quantise_groups,
+}

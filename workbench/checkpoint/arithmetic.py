@@ -1,0 +1,70 @@
+"""The settings under which a reference computes, whatever the caller's process has set."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+
+from workbench.checkpoint.attention import tiled_attention
+
+_KERNELS = "transformers.integrations.hub_kernels"
+
+
+class _OwnKernels:
+    """No TF32, and no kernel from fla or mamba_ssm in place of transformers' torch code: those are
+    what a reference judges. The switches are the process's, so the last thread out restores them.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._switch()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
+
+    def _switch(self) -> None:
+        backends = torch.backends
+        if hasattr(backends.cuda.matmul, "fp32_precision"):
+            convolution = backends.cudnn.conv  # type: ignore[attr-defined]
+            switches = [
+                (one, "fp32_precision", "ieee") for one in (backends.cuda.matmul, convolution)
+            ]
+        else:
+            switches = [
+                (one, "allow_tf32", False) for one in (backends.cuda.matmul, backends.cudnn)
+            ]  # type: ignore[misc]
+        for holder, name, value in switches:
+            self._undo.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+        # transformers takes its own code for any model that is being exported.
+        if hasattr(kernels := sys.modules.get(_KERNELS), "is_torchdynamo_exporting"):
+            self._undo.enter_context(
+                patch.object(kernels, "is_torchdynamo_exporting", lambda: True)
+            )
+
+
+own_kernels = _OwnKernels()
+
+
+@contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """For every run of a reference. The caller's autocast and inference mode must not reach it, and
+    its attention takes long prompts a tile at a time.
+    """
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    autocast = torch.autocast(kind, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), autocast, tiled_attention(), own_kernels:
+        yield
