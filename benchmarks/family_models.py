@@ -61,6 +61,18 @@ _OWN: dict[str, dict[str, Any]] = {
     "deepseek_v3": _BIASED,
     "deepseek_v32": _BIASED,
     "deepseek_v4": {"head_dim": 512},
+    "dory": {
+        "num_hidden_layers": 3,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 1,
+        "n_output_layers": 1,
+        "layer_types": None,
+    },
+    "ergo": {
+        "head_dim": 16,
+        "local_attention_window": _WINDOW,
+        "first_dense_intermediate_size": 128,
+    },
     "falcon": {"num_kv_heads": 1, "ffn_hidden_size": 256},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"intermediate_size": [128, 128], "num_kv_shared_layers": 0},
@@ -120,12 +132,20 @@ _OWN: dict[str, dict[str, Any]] = {
         "indexer_budget": 16,
         "indexer_compress_ratio": 4,
     },
+    "zaya": {"num_experts_per_tok": 1},
     "zamba2": {
         "layers_block_type": ["linear_attention", "hybrid"],
         "hybrid_layer_ids": [1],
         "num_key_value_heads": 4,
         "head_dim": None,
     },
+}
+_AS_IN_MEMORY = ("olmo_hybrid",)  # vLLM does not know the names that transformers saves it under
+# transformers runs these on another family's class. vLLM knows them by their makers' names.
+_CLASSES = {
+    "param2moe": "Param2MoEForCausalLM",
+    "sarvam_mla": "SarvamMLAForCausalLM",
+    "sarvam_moe": "SarvamMoEForCausalLM",
 }
 
 
@@ -161,6 +181,10 @@ def family_model(family: str, **settings: Any) -> Any:
 
 
 def write_checkpoint(family: str, folder: Path, **settings: Any) -> None:
+    model = family_model(family, **settings)
     with quiet_transformers():
-        family_model(family, **settings).save_pretrained(folder)
+        model.save_pretrained(folder, save_original_format=family not in _AS_IN_MEMORY)
+    if family in _CLASSES:
+        model.config.architectures = [_CLASSES[family]]
+        model.config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)

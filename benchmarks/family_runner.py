@@ -89,6 +89,7 @@ def _work(folder: Path, dtype: str) -> None:
     own = read_json(folder / OWN) if (folder / OWN).exists() else {}
     # With a prefix cache, a hybrid's prompt is cut only at the ends of long blocks.
     args = {"kv_cache_memory_bytes": _CACHE_BYTES, "enable_prefix_caching": False}
+    args["tokenizer_mode"] = "hf"  # some families would demand their makers' files
     config = Config(str(model), "vllm", dtype, device="cpu", compile="off", args=args)
     config = config.changed(own.get("side", {}))
     engine = create_engine(config, Checkpoint(str(model), model), None)

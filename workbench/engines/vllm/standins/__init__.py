@@ -33,9 +33,10 @@ def prepare() -> None:
     torch.cpu._is_amx_tile_supported = lambda: False
     torch.cpu._is_avx512_bf16_supported = lambda: False
 
-    from workbench.engines.vllm.standins import interpreter
+    from workbench.engines.vllm.standins import interpreter, recurrent
 
     interpreter.install()
+    recurrent.prepare()
 
     from vllm.model_executor.models import registry
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from workbench.engines.vllm.standins.fp8 import saturated
+from workbench.engines.vllm.standins.platform import pretend
 
 _FP8 = {
     "fp8": torch.float8_e4m3fn,
@@ -111,7 +112,34 @@ def _attend_to_latents(
         out[request] = weights @ keys[:, : out.shape[-1]]
 
 
+def _normalise_and_rotate(
+    qkv: torch.Tensor,
+    queries: int,
+    keys: int,
+    values: int,
+    size: int,
+    epsilon: float,
+    q_gain: torch.Tensor,
+    k_gain: torch.Tensor,
+    table: torch.Tensor | None,
+    in_halves: bool,
+    positions: torch.Tensor | None,
+    *unused: object,
+) -> None:
+    """In place, on the heads of q and k. Each row of `table` has the cosines, then the sines."""
+    heads = qkv.view(len(qkv), -1, size)[:, : queries + keys]
+    gains = torch.cat([q_gain.expand(queries, -1), k_gain.expand(keys, -1)])
+    x = torch.rms_norm(heads.float(), [size], None, epsilon) * gains
+    if table is not None and positions is not None:
+        cos, sin = table[positions, None].float().chunk(2, -1)
+        turned = x[..., : table.shape[1]]
+        one, two = turned.chunk(2, -1) if in_halves else (turned[..., ::2], turned[..., 1::2])
+        one[:], two[:] = one * cos - two * sin, two * cos + one * sin
+    heads.copy_(x)
+
+
 OPERATIONS = {
+    "fused_qk_norm_rope": _normalise_and_rotate,
     "compute_slot_mapping_kernel_impl": _map_slots,
     "mla_decode_kvcache": _attend_to_latents,
 }
@@ -122,7 +150,27 @@ def _backend(own: Any, selected: Any, *settings: Any, **more: Any) -> Any:
     return selected.get_path() if is_triton else own(selected, *settings, **more)
 
 
+def _built_dense(own: Any) -> Any:
+    return lambda attention, *args, **kwargs: own(
+        attention, *args, **kwargs | {"use_sparse": False}
+    )
+
+
+def _select_all(indexer: Any, *unused: object) -> torch.Tensor:
+    """Sparse attention is dense while the context is no longer than what its indexer selects."""
+    from vllm.forward_context import get_forward_context
+
+    batches = get_forward_context().attn_metadata
+    if batches and batches[indexer.k_cache.prefix].max_seq_len > indexer.topk_tokens:
+        raise NotImplementedError(
+            f"Without a GPU, sparse attention runs only up to {indexer.topk_tokens} tokens."
+        )
+    return indexer.topk_indices_buffer
+
+
 def install() -> None:
+    from vllm.model_executor.layers.attention import MLAAttention
+    from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends import cpu_attn, triton_attn
     from vllm.v1.attention.backends.mla import cpu_mla
@@ -139,9 +187,9 @@ def install() -> None:
     for backend in (cpu_attn.CPUAttentionBackend, cpu_mla.CPUMLABackend, cpu_mla.MLACommonBackend):
         backend.get_supported_head_sizes = staticmethod(list)  # an empty list allows any
 
+    MLAAttention.__init__ = _built_dense(MLAAttention.__init__)
+    SparseAttnIndexer.forward_cpu = _select_all
     current_platform.get_attn_backend_cls = partial(_backend, current_platform.get_attn_backend_cls)
     # They ask whether the card has bfloat16 and FP8, as the interpreter does.
-    able = type(current_platform)()
-    able.has_device_capability = lambda capability: True
-    triton_attn.current_platform = triton_reshape_and_cache_flash.current_platform = able
+    pretend([triton_attn, triton_reshape_and_cache_flash], has_device_capability=True)
     torch.cuda.get_device_capability = lambda device=None: (9, 0)

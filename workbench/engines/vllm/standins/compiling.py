@@ -5,18 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 
+from workbench.engines.vllm.standins.platform import pretend
+
 _TOKENS = 8  # a first pass of one token would fix that size in the graph
-
-
-def _as_one_operation(runner: Any) -> Any:
-    """The compiler then leaves the router and the experts alone."""
-    operations = torch.ops.vllm
-    return (
-        operations.moe_forward if runner._shared_experts is None else operations.moe_forward_shared
-    )
 
 
 def configure(config: Any) -> None:
@@ -27,7 +21,7 @@ def configure(config: Any) -> None:
 
 
 def install() -> None:
-    MoERunner._select_forward = _as_one_operation
+    pretend([moe_runner], is_cpu=False)  # an MoE is then one operation, which stays uncompiled
     CPUModelRunner.warming_up_model = lambda runner: runner._dummy_run(
         _TOKENS, skip_attn=True, is_profile=True
     )

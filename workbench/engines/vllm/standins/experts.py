@@ -12,7 +12,8 @@ from torch.nn import functional
 from vllm import _custom_ops as wrappers
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, unquantized
-from vllm.platforms import current_platform
+
+from workbench.engines.vllm.standins.platform import pretend
 
 _LIMIT, _ALPHA = 7.0, 1.702  # vLLM's kernel for GPT-OSS has these built in
 
@@ -87,8 +88,7 @@ def _triton_first(own: Callable[..., list[Any]], *settings: Any, **more: Any) ->
 
 def install() -> None:
     wrappers.moe_align_block_size, wrappers.moe_sum = _align, _sum
-    triton_moe.current_platform = able = type(current_platform)()
-    able.supports_fp8 = lambda: True
+    pretend([triton_moe], supports_fp8=True)
     for oracle in (unquantized, fp8, int_wna16):
         oracle._get_priority_backends = partial(_triton_first, oracle._get_priority_backends)
     for kind in (triton_moe.TritonExperts, triton_moe.TritonWNA16Experts):

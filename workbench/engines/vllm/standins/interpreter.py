@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -24,6 +26,7 @@ _NARROW = {  # by Triton's name: the dtype, and the integers that hold it
     "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
     "fp8e5": (torch.float8_e5m2, torch.uint8),
 }
+_LIBDEVICE = ("exp", "exp2", "expm1", "log", "log1p", "log2", "rint", "sqrt", "tanh")
 
 
 def _is_narrow(kind: Any) -> bool:
@@ -90,6 +93,25 @@ class _Loops(interpreter.ASTTransformer):  # type: ignore[misc]
         return loop
 
 
+def _launch(
+    kernel: Any,
+    *args: Any,
+    grid: Any,
+    run: Any = interpreter.InterpretedFunction.run,
+    **kwargs: Any,
+) -> Any:
+    """A function for the grid gets the caller's own values, as on a GPU."""
+    if callable(grid):
+        declared = inspect.signature(kernel.fn).parameters
+        defaults = {name: parameter.default for name, parameter in declared.items()}
+        grid = grid({**defaults, **dict(zip(declared, args)), **kwargs})
+    return run(kernel, *args, grid=grid, **kwargs)
+
+
+def _elementwise(function: Callable[..., Any], x: Any) -> Any:
+    return tl.tensor(interpreter.interpreter_builder.unary_op(x.handle, function), x.type)
+
+
 @cache
 def install() -> None:
     """Call it before any kernel is imported, since some keep `tl.exp` under a name of their own."""
@@ -100,5 +122,8 @@ def install() -> None:
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda kernel: interpreter._LangPatchScope()
     interpreter.FunctionRewriter.ast_transformer = _Loops()
+    interpreter.InterpretedFunction.run = _launch
     interpreter._Index = _Index  # a kernel sees the interpreter's own names
+    for name in _LIBDEVICE:  # CUDA's own, which the interpreter leaves empty
+        setattr(libdevice, name, partial(_elementwise, getattr(np, name)))
     np.seterr(all="ignore")  # a GPU computes masked lanes too, and says nothing

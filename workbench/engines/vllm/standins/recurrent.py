@@ -1,44 +1,26 @@
-"""Layers that carry a state: short convolutions, and Mamba 1 and 2.
-
-Each is its recurrence, a token at a time in float32. `states` has a slot for each request.
+"""Layers that carry a state run on vLLM's Triton kernels. Only Mamba 1's prefill needs a stand-in,
+which is its recurrence, a token at a time in float32.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from inspect import get_annotations
+from functools import cache
+from importlib import import_module, reload
 from itertools import pairwise
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workbench.engines.vllm.standins.platform import pretend
+
+_WITH_TRITON_KERNELS = ("causal_conv1d", "mamba_ssm", "ssd_combined")
+
 
 def _requests(bounds: Tensor) -> Iterator[tuple[int, slice]]:
     return enumerate(slice(*pair) for pair in pairwise(bounds.tolist()))
-
-
-def _slots(indices: Tensor, tokens: int) -> Tensor:
-    if indices.numel() != tokens:
-        raise NotImplementedError("The stand-ins decode one token for each request.")
-    return indices.flatten().long()
-
-
-def _convolve_step(
-    x: Tensor,
-    states: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    indices: Tensor,
-    *unused: object,
-) -> Tensor:
-    """`x` is `[requests, channels]`, and `states` is `[slots, channels, width - 1]`."""
-    slots, past = _slots(indices, len(x)), weight.shape[1] - 1
-    window = torch.cat([states[slots, :, :past], x[..., None].to(states.dtype)], -1)
-    states[slots, :, :past] = window[..., 1:]
-    y = (window.float() * weight).sum(-1) + (0 if bias is None else bias)
-    return (functional.silu(y) if activation else y).to(x.dtype)
 
 
 def _scan(
@@ -93,76 +75,25 @@ def _mamba1_prefill(
         z[at], kept[:] = _scan(state, x[at], dt[at], a, b[at], c[at], d, z[at])
 
 
-def _mamba2_prefill(
-    out: Tensor,
-    states: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    d: Tensor | None,
-    z: Tensor | None,
-    bounds: Tensor,
-) -> None:
-    """`dt`, `a` and `d` have one value for each head. `states` has a row for each request."""
-    dt, a, d = dt[..., None], a[:, None, None], None if d is None else d.view(len(a), -1)
-    for request, at in _requests(bounds):
-        gate = None if z is None else z[at]
-        out[at], states[request] = _scan(states[request], x[at], dt[at], a, b[at], c[at], d, gate)
+OPERATIONS = {"selective_scan_fwd": _mamba1_prefill}
 
 
-def _mamba_step(
-    states: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    d: Tensor | None,
-    z: Tensor | None,
-    dt_bias: Tensor | None,
-    softplus: bool,
-    sources: Tensor,
-    targets: Tensor | None,
-    null_slot: int,
-    out: Tensor,
-    *unused: object,
-) -> None:
-    if states.ndim == 3:  # Mamba 1 has no axis of heads
-        states, x, dt, b, c, out = (t[:, None] for t in (states, x, dt, b, c, out))
-        z = None if z is None else z[:, None]
-    dt = _step_sizes(dt, dt_bias, softplus)
-    targets = _slots(sources if targets is None else targets, len(x))
-    for row, slot in enumerate(_slots(sources, len(x)).tolist()):
-        at = slice(row, row + 1)
-        gate = None if z is None else z[at]
-        if slot != null_slot:
-            step = _scan(states[slot], x[at], dt[at], a, b[at], c[at], d, gate)
-            out[at], states[int(targets[row])] = step
+@cache
+def prepare() -> None:
+    """These modules swap their Triton kernels for compiled ones as a CPU imports them."""
+    from vllm.platforms import current_platform
 
-
-OPERATIONS = {
-    "causal_conv1d_update_cpu_vec": _convolve_step,
-    "selective_scan_fwd": _mamba1_prefill,
-    "mamba_chunk_scan_fwd_cpu": _mamba2_prefill,
-    "selective_state_update_cpu": _mamba_step,
-}
+    for name in _WITH_TRITON_KERNELS:
+        module = import_module(f"vllm.model_executor.layers.mamba.ops.{name}")
+        with patch.object(current_platform, "is_cpu", lambda: False):
+            reload(module)
 
 
 def install() -> None:
-    """A gated delta net takes the path that it takes on a GPU, through fla's Triton kernels."""
-    from vllm.forward_context import get_forward_context
-    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+    from vllm.model_executor.layers.mamba import short_conv
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+    from vllm.model_executor.layers.mamba.ops import ssu_dispatch
 
-    def core(
-        mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: object
-    ) -> None:
-        context = get_forward_context()
-        layer = context.no_compile_layers[gdn_attention._resolve_layer_name(layer_name)]
-        if context.attn_metadata is not None:
-            layer._forward_core(mixed_qkv, b, a, core_attn_out)
-
-    # torch makes the operation's schema from these.
-    core.__annotations__ = get_annotations(gdn_attention.cpu_gdn_attention_core, eval_str=True)
-    gdn_attention.cpu_gdn_attention_core = core
+    backends, kinds = ssu_dispatch._BACKEND_REGISTRY, ssu_dispatch.MambaBackendEnum
+    backends[kinds.CPU] = backends[kinds.TRITON]
+    pretend([short_conv, qwen_gdn_linear_attn], is_cpu=False)
