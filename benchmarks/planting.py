@@ -18,11 +18,16 @@ _ROOT = Path(__file__).parents[1]
 
 
 def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
-    """`config`, with a worker that plants whichever fault the file `switch` names."""
+    """`config`, with a worker that plants whichever fault the file `switch` names.
+
+    Most faults are hooks, which compiled code does not call. So vLLM runs eagerly, unless `config`
+    says that it does not.
+    """
     config = wb.Config.parse(config) if isinstance(config, str) else config
     paths, args = [_ROOT, _ROOT / "benchmarks" / "inject"], dict(config.args)
     if config.engine == "vllm":
         paths, args = paths[:1], {**args, "worker_cls": "benchmarks.vllm_worker.Planted"}
+        args.setdefault("enforce_eager", True)
     env = {
         **config.env,
         "PYTHONPATH": os.pathsep.join(map(os.path.relpath, paths)),

@@ -45,11 +45,16 @@ def test_triage_names_the_trigger_and_the_module(fault, more, trigger, cure, tmp
         assert cure in text and "hunter2" not in text
 
 
-def test_a_plain_command_is_captured_in_an_eager_start(tmp_path):
-    (switch := tmp_path / "fault").write_text("slightly wrong projection")
-    result = wb.triage(with_fault(f"vllm serve {checkpoint('llama')}", switch))
-    assert (result.verdict.module, result.verdict.trigger) == (DOWN, ()), result
-    assert ["--enforce-eager" in start.command for start in result.triage.starts] == [False, True]
+def test_a_fault_that_needs_the_compiler_has_that_trigger_and_its_module(tmp_path):
+    (switch := tmp_path / "fault").write_text("wrong when compiled")
+    command = f"vllm serve {checkpoint('llama')} --no-enforce-eager -cc.backend=eager"
+    result = wb.triage(with_fault(command, switch))
+    assert (result.verdict.module, result.verdict.trigger) == ("model.layers.1.mlp", ("compile",))
+    assert result.trace_b.manifest.detail.compiled
+    assert wb.Config.parse(result.triage.working).engine_arguments()["compilation_config"] == {
+        "backend": "eager",
+        "mode": 0,
+    }
 
 
 def test_a_healthy_trained_model_agrees_in_one_start(cli, tmp_path):

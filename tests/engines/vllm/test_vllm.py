@@ -15,6 +15,7 @@ from benchmarks.tiny import byte_tokenizer, tiny_model
 from tests.conftest import IDS, save
 
 pytestmark = pytest.mark.slow
+EAGER = "engine=vllm,arg.enforce_eager=true"
 WIDE = {"hidden_size": 128, "head_dim": 32}
 
 
@@ -28,7 +29,7 @@ def agrees(result):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_smollm2_agrees_with_transformers(dtype):
     options = {"model": TRAINED["smollm2"], "prompts": prompts("smollm2")[:1], "new_tokens": 3}
-    result = wb.compare(f"dtype={dtype},layers=8", f"engine=vllm,dtype={dtype},layers=8", **options)
+    result = wb.compare(f"dtype={dtype},layers=8", f"{EAGER},dtype={dtype},layers=8", **options)
     agrees(result)
     table = result.table.set_index("module")
     for part in ("", ".self_attn.k_proj", ".mlp.up_proj", ".post_attention_layernorm"):
@@ -49,9 +50,7 @@ def test_other_families_agree(family, config, site, tmp_path):
     """
     model = save(tiny_model(family, hidden_size=128), tmp_path)
     a = "dtype=fp32" + ",layers=2" * ("layers" in config)
-    result = wb.compare(
-        a, f"engine=vllm,dtype=fp32,{config}", model=model, prompts=IDS, new_tokens=3
-    )
+    result = wb.compare(a, f"{EAGER},dtype=fp32,{config}", model=model, prompts=IDS, new_tokens=3)
     agrees(result)
     assert result.table.set_index("module").error[site] < 1e-4
 
@@ -80,18 +79,17 @@ def test_a_fault_that_hooks_drive_away_is_inconclusive(one_rank):
 
 
 def test_a_pasted_command_on_a_4_bit_checkpoint_agrees_with_gptqmodel(tmp_path, cli):
-    """The paste is not eager, so it first runs as it is, in a process of its own."""
+    """This mode would compile the hooks, so it first runs as it is, in a process of its own."""
+    whole = "-cc.mode=1 -cc.backend=eager"
     model = write_gptq(tiny_model("llama", **WIDE), tmp_path / "model", tokenizer=byte_tokenizer())
-    paste = (
-        f"$ vllm serve {model} \\\r\n --dtype bfloat16 --no-enforce-eager --api-key hunter2hunter2"
-    )
+    paste = f"$ vllm serve {model} \\\r\n --dtype bfloat16 {whole} --api-key hunter2hunter2"
     report = tmp_path / "result.json"
     status, out, err = cli(
         *("compare", "--a", "engine=gptqmodel,dtype=bf16", "--b", paste, "--json", report),
         *("--prompt-json", json.dumps(IDS[0]), "--new-tokens", 3),
     )
     assert status == 0, out + err
-    assert "enforce_eager: true" in out
+    assert "compile: off" in out
     assert "hunter2" not in out + err + report.read_text()
 
 
@@ -113,6 +111,7 @@ def test_a_misshapen_fused_tensor_is_named(tmp_path):
 def test_a_pasted_flag_that_did_not_take_effect_is_a_gap(one_rank):
     """A flag of another release is dropped, which takes the worker knowing that this is a paste."""
     flags = "--dtype float32 --calculate-kv-scales --enable-lora --port 1 --served-model-name m"
+    flags += " --enforce-eager"
     paste = "docker run -e VLLM_USE_V1=0 vllm/vllm-openai:v0.8.5"
     paste += f" {checkpoint('llama')} {flags} --enable-chunked-prefill"
     result = wb.compare(one_rank[""], paste)

@@ -12,20 +12,21 @@ from benchmarks.tiny import tiny_model
 from tests.conftest import IDS, save
 
 pytestmark = pytest.mark.slow
+EAGER = "engine=vllm,arg.enforce_eager=true"
 ASK = {"prompts": IDS[:1], "new_tokens": 3}
 # A preset of compressed-tensors for each linear that vLLM runs, and its kernel on a CPU.
 GROUPS = {
     "0.self_attn.[qkv]_proj": ("W4A16_ASYM", "CPUWNA16LinearKernel"),
     "0.self_attn.o_proj": ("W8A16", "StandInW8A16LinearKernel"),
     "0.mlp.(gate|up)_proj": ("W8A8", "CPUInt8ScaledMMLinearKernel"),
-    "0.mlp.down_proj": ("FP8", "PerTensorTorchFP8ScaledMMLinearKernel"),
-    "1.self_attn.[qkv]_proj": ("FP8", "PerTensorTorchFP8ScaledMMLinearKernel"),
-    "1.self_attn.o_proj": ("FP8_DYNAMIC", "ChannelWiseTorchFP8ScaledMMLinearKernel"),
-    "1.mlp.(gate|up)_proj": ("FP8_BLOCK", "StandInFp8BlockScaledMMKernel"),
+    "0.mlp.down_proj": ("FP8", "PerTensorTorchFp8LinearKernel"),
+    "1.self_attn.[qkv]_proj": ("FP8", "PerTensorTorchFp8LinearKernel"),
+    "1.self_attn.o_proj": ("FP8_DYNAMIC", "ChannelWiseTorchFp8LinearKernel"),
+    "1.mlp.(gate|up)_proj": ("FP8_BLOCK", "TritonFp8BlockLinearKernel"),
     "1.mlp.down_proj": ("NVFP4", "EmulationNvFp4LinearKernel"),
     "2.self_attn.[qkv]_proj": ("NVFP4A16", "StandInNvFp4W4A16LinearKernel"),
     "2.self_attn.o_proj": ("W4A16", "CPUWNA16LinearKernel"),
-    "2.mlp.(gate|up)_proj": ("FP8_DYNAMIC", "StandInFp8W8A16LinearKernel"),
+    "2.mlp.(gate|up)_proj": ("FP8_DYNAMIC", "TorchW8A16Fp8LinearKernel"),
 }
 LEFT_DENSE = "model.layers.2.mlp.down_proj"
 
@@ -56,7 +57,7 @@ def mixed(tmp_path_factory):
     cache = {"num_bits": 8, "type": "float", "strategy": "tensor"}
     folder = tmp_path_factory.mktemp("mixed")
     formats.compress(original(), folder, *schemes, ignore=(LEFT_DENSE,), kv_cache_scheme=cache)
-    return wb.capture("engine=vllm", model=folder, **ASK)
+    return wb.capture(EAGER, model=folder, **ASK)
 
 
 def test_each_group_of_a_checkpoint_names_its_own_kernel(mixed):
@@ -102,7 +103,7 @@ def test_one_global_scale_for_a_fused_projection_is_named(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(
         json.dumps({"producer": {"name": "modelopt"}, "quantization": settings})
     )
-    result = wb.audit("engine=vllm", model=tmp_path, **ASK)
+    result = wb.audit(EAGER, model=tmp_path, **ASK)
     verdict, manifest = result.verdict, result.trace_b.manifest
     assert (verdict.side, verdict.module) == ("b", "model.layers.1.self_attn.v_proj"), result
     assert "one global scale" in verdict.summary
@@ -112,7 +113,7 @@ def test_one_global_scale_for_a_fused_projection_is_named(tmp_path):
 
 def test_quantising_on_loading_is_recorded_and_agrees(dense):
     """Two prompts, since one input scale for the whole batch makes each depend on the other."""
-    side = dense.replace("dtype=fp32", "engine=vllm,arg.quantization=fp8,kv_cache_dtype=fp8_e5m2")
+    side = dense.replace("dtype=fp32", f"{EAGER},arg.quantization=fp8,kv_cache_dtype=fp8_e5m2")
     result = wb.compare(dense, side, prompts=IDS, new_tokens=3)
     agrees(result)
     effective = result.trace_b.manifest.effective
