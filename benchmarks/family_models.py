@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.tiny import byte_tokenizer, tiny_model
+from workbench.base.files import read_json
 from workbench.checkpoint.skeleton import quiet_transformers
 
 _WINDOW = 16  # shorter than the prompt
@@ -69,8 +71,8 @@ _OWN: dict[str, dict[str, Any]] = {
         "layer_types": None,
     },
     "ergo": {
+        "global_attention_every_n_layers": 2,
         "head_dim": 16,
-        "local_attention_window": _WINDOW,
         "first_dense_intermediate_size": 128,
     },
     "falcon": {"num_kv_heads": 1, "ffn_hidden_size": 256},
@@ -79,6 +81,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "gemma4_text": {"enable_moe_block": True, "top_k_experts": 2, "global_head_dim": 32},
     "glm4_moe": {"head_dim": 16, "use_qk_norm": True},
     "glm4_moe_lite": _BIASED,
+    "glm_moe_dsa": _BIASED,
     "gpt_bigcode": {"num_key_value_heads": None},
     "gpt_oss": {"max_position_embeddings": 131072},
     "gptj": {"rotary_dim": 8},
@@ -141,11 +144,12 @@ _OWN: dict[str, dict[str, Any]] = {
     },
 }
 _AS_IN_MEMORY = ("olmo_hybrid",)  # vLLM does not know the names that transformers saves it under
-# transformers runs these on another family's class. vLLM knows them by their makers' names.
-_CLASSES = {
-    "param2moe": "Param2MoEForCausalLM",
-    "sarvam_mla": "SarvamMLAForCausalLM",
-    "sarvam_moe": "SarvamMoEForCausalLM",
+# What vLLM reads from the makers' config.json, and transformers does not write there.
+_WRITTEN: dict[str, dict[str, Any]] = {
+    "ergo": {"local_attention_window": _WINDOW},
+    "param2moe": {"architectures": ["Param2MoEForCausalLM"]},
+    "sarvam_mla": {"architectures": ["SarvamMLAForCausalLM"]},
+    "sarvam_moe": {"architectures": ["SarvamMoEForCausalLM"]},
 }
 
 
@@ -184,7 +188,6 @@ def write_checkpoint(family: str, folder: Path, **settings: Any) -> None:
     model = family_model(family, **settings)
     with quiet_transformers():
         model.save_pretrained(folder, save_original_format=family not in _AS_IN_MEMORY)
-    if family in _CLASSES:
-        model.config.architectures = [_CLASSES[family]]
-        model.config.save_pretrained(folder)
+    config = folder / "config.json"
+    config.write_text(json.dumps(read_json(config) | _WRITTEN.get(family, {})))
     byte_tokenizer().save_pretrained(folder)

@@ -140,7 +140,9 @@ def write(
 
 def write_block_fp8(model: Any, folder: Path) -> None:
     """In the blocks of 128 that real kernels take."""
-    write(model, folder, "fp8-block", lambda x: fp8_block(x, 128), weight_block_size=[128, 128])
+    dense = [name for name, _ in model.named_modules() if name.endswith((".gate", "lm_head"))]
+    more = {"weight_block_size": [128, 128], "modules_to_not_convert": dense}
+    write(model, folder, "fp8-block", lambda x: fp8_block(x, 128), **more)
 
 
 def _w4a16(weight: torch.Tensor) -> Written:

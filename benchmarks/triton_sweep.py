@@ -53,10 +53,10 @@ def _attention() -> Iterator[Case]:
         yield Case(f"heads-{heads}-on-{shared}", "qwen3", config, _TRITON)
     for window in (2, 15, 16, 17, 33):
         config = {"head_dim": 32, "sliding_window": window}
-        yield Case(f"window-{window}", "gemma2", config, _TRITON | {"dtype": "fp16"})
+        yield Case(f"window-{window}", "gemma2", config, _TRITON)
     for cap in (0.5, 5.0):
         config = {"head_dim": 32, "attn_logit_softcapping": cap}
-        yield Case(f"soft-cap-{cap}", "gemma2", config, _TRITON | {"dtype": "fp16"})
+        yield Case(f"soft-cap-{cap}", "gemma2", config, _TRITON)
     for window in (5, 16):
         yield Case(
             f"sinks-window-{window}", "gpt_oss", {"head_dim": 64, "sliding_window": window}, _TRITON

@@ -151,7 +151,7 @@ def test_pasted_flags_are_gaps_until_a_request_names_an_adapter():
 def test_triage_takes_it_as_one_setting_and_writes_its_flags(llama, tmp_path):
     folder = write_adapter(llama, tmp_path, rank=20)
     config = wb.Config.parse(f"model=m,engine=vllm,lora={folder},arg.enable_lora=true,arg.seed=1")
-    assert reductions.reducible(config) == ["lora", "arg.seed", reductions.EAGER]
+    assert reductions.reducible(config) == ["lora", "arg.seed", "compile", "cuda_graphs"]
     assert "arg.enable_lora" in reductions.BOUND["lora"]
     assert reductions.command(config) == (
         f"vllm serve m --max-lora-rank 32 --seed 1 --enable-lora --lora-modules adapter={folder}"

@@ -36,6 +36,7 @@ COMMAND = (
 )
 SIDE = wb.Config.parse(COMMAND)
 SETTINGS = reductions.reducible(SIDE)
+ON_BY_DEFAULT = ["compile", "cuda_graphs"]
 CULPRIT = "model.layers.1.mlp.down_proj"
 MTP = """-sc '{"method": "mtp", "num_speculative_tokens": 2}'"""
 GROSS, SLIGHT = "shows in the logprobs", "shows only in the module"
@@ -55,7 +56,7 @@ class FakeEngine:
 
     def run(self, config, task):
         sets, is_logprobs = [tuple(s) for s in task.conditions], task.level == LOGPROBS
-        assert is_logprobs or not arguments.capture_overrides(config.engine_arguments())
+        assert is_logprobs or not arguments.capture_changes(config)
         allowed = allowed_conditions(config)
         met = [tuple(name for name in names if name in allowed) for names in sets]
         faults = {names: self.fault(config.pairs(), names) for names in met}
@@ -115,8 +116,8 @@ def search(sound, monkeypatch):
 
 
 def has(pairs, key):
-    if key == reductions.EAGER:
-        return pairs.get(key) != "true"
+    if key in ON_BY_DEFAULT:
+        return pairs.get(key) != "off"
     return pairs.get(key) == SIDE.pairs()[key]
 
 
@@ -129,8 +130,8 @@ def resumed_prefill(size):
 
 
 def test_what_makes_it_fit_is_never_taken_away():
-    assert len(SETTINGS) == 8 and "arg.max_model_len" not in SETTINGS
-    assert reductions.reducible(wb.Config.parse("vllm serve m")) == [reductions.EAGER]
+    assert len(SETTINGS) == 9 and "arg.max_model_len" not in SETTINGS
+    assert reductions.reducible(wb.Config.parse("vllm serve m")) == ON_BY_DEFAULT
     assert reductions.reducible(wb.Config.parse("vllm serve m --enforce-eager")) == []
 
 
@@ -169,29 +170,35 @@ def test_right_logprobs_alone_do_not_agree(search, options):
 
 def test_the_stand_ins_leave_the_mode_and_the_context_as_a_gpu_has_them():
     defaults = arguments.standin_arguments(1, {"max_position_embeddings": 8192})
-    plain = wb.Config.parse("vllm serve m")
     assert arguments.standin_arguments(1, {})["max_model_len"] is None
-    assert arguments.capture_overrides(defaults) == {"enforce_eager": True}
-    assert arguments.capture_overrides({}) == {"enforce_eager": True}
-    assert defaults["max_model_len"] == -1
-    assert arguments.needs_own_start(plain, ["enforce_eager"], standins=False)
-    assert arguments.needs_own_start(plain, ["enforce_eager", "spec_method"], standins=True)
-    assert not arguments.needs_own_start(plain, ["enforce_eager"], standins=True)
-    by_flags = arguments.capture_overrides({"spec_method": "mtp", "enforce_eager": True})
-    assert by_flags == {"spec_method": None}
-    compiled = {"compilation_config": {"mode": 3, "custom_ops": ["+rms_norm"]}}
-    eager = arguments.capture_overrides(compiled)["compilation_config"]
-    assert eager == {"mode": 0, "custom_ops": ["+rms_norm"]}
+    assert defaults["max_model_len"] == -1 and "enforce_eager" not in defaults
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "apart_on_a_cpu"),
+    [
+        ("", {"cuda_graphs": "off"}, False),
+        ("-cc.cudagraph_mode=NONE", {}, False),
+        ("-cc.mode=1", {"compile": "off", "cuda_graphs": "off"}, True),
+        (f"--enforce-eager {MTP}", {"arg.speculative_config": None}, True),
+    ],
+)
+def test_capture_keeps_compilation_where_it_can(flags, changes, apart_on_a_cpu):
+    assert arguments.capture_changes(wb.Config.parse(f"vllm serve m {flags}")) == changes
+    assert arguments.needs_own_start(changes, standins=False) == bool(changes)
+    assert arguments.needs_own_start(changes, standins=True) == apart_on_a_cpu
 
 
 @pytest.mark.parametrize("key", SETTINGS)
-def test_any_one_of_eight_settings_is_found_in_seven_starts(search, key):
+def test_any_one_of_nine_settings_is_found_by_bisection(search, key):
     evidence, found = search(needs(key))
     assert evidence.trigger == (key.rpartition(".")[2],)
-    assert evidence.findings[0].module == (None if key == reductions.EAGER else CULPRIT)
-    assert len(found.starts) <= most_starts(8) == 7
+    assert evidence.findings[0].module == (None if key == "cuda_graphs" else CULPRIT)
+    assert len(found.starts) <= most_starts(9) == 8
     failing, working = (wb.Config.parse(text).pairs() for text in (found.failing, found.working))
-    assert {name for name in failing | working if failing.get(name) != working.get(name)} == {key}
+    changed = {name for name in failing | working if failing.get(name) != working.get(name)}
+    assert changed <= {"arg.enforce_eager", "arg.compilation_config"} or changed == {key}
+    assert changed
 
 
 def test_settings_that_fail_only_together_are_all_named(search):
@@ -239,7 +246,7 @@ def test_a_trigger_that_a_later_start_refutes_is_not_named(search):
     def only_smaller_without(key):
         return lambda pairs, met: GROSS if has(pairs, key) else SLIGHT
 
-    for fault in (with_the_cache_off_too, *map(only_smaller_without, ["dtype", reductions.EAGER])):
+    for fault in (with_the_cache_off_too, *map(only_smaller_without, ["dtype", "compile"])):
         evidence, found = search(fault)
         assert (evidence.trigger, found.working) == ((), None)
         assert evidence.findings[0].module == CULPRIT
@@ -297,9 +304,9 @@ def either_setting(pairs, met):
     [
         (needs("tp"), None, "Trigger: `tp=2`. Without `tp` the output is right."),
         (
-            needs(reductions.EAGER, under=["batching"]),
+            needs("cuda_graphs", under=["batching"]),
             None,
-            "Trigger: `enforce_eager=false` and `batching` together. With `enforce_eager=true` the "
+            "Trigger: `cuda_graphs` and `batching` together. With `cuda_graphs=off` the "
             "output is right.",
         ),
         (
@@ -411,8 +418,6 @@ def test_steps_that_took_turns_are_put_in_order_of_their_prompts():
 
 
 def test_wrong_calls_are_refused(checkpoint):
-    with pytest.raises(wb.UsageError, match="Use audit"):
-        wb.triage(base("llama"))
     with pytest.raises(wb.UsageError, match="budget is 0"):
         wb.triage("dtype=fp32", model=checkpoint, budget=0)
     with pytest.raises(wb.UsageError, match="Unknown condition"):

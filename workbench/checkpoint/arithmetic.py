@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 from unittest.mock import patch
 
 import torch
@@ -37,16 +38,12 @@ class _OwnKernels:
 
     def _switch(self) -> None:
         backends = torch.backends
-        if hasattr(backends.cuda.matmul, "fp32_precision"):
-            convolution = backends.cudnn.conv  # type: ignore[attr-defined]
-            switches = [
-                (one, "fp32_precision", "ieee") for one in (backends.cuda.matmul, convolution)
-            ]
-        else:
-            switches = [
-                (one, "allow_tf32", False) for one in (backends.cuda.matmul, backends.cudnn)
-            ]  # type: ignore[misc]
-        for holder, name, value in switches:
+        holders: list[object] = [backends.cuda.matmul, backends.cudnn]
+        name, value = "allow_tf32", cast("object", False)
+        if hasattr(holders[0], "fp32_precision"):
+            holders[1] = backends.cudnn.conv  # type: ignore[attr-defined]
+            name, value = "fp32_precision", "ieee"
+        for holder in holders:
             self._undo.callback(setattr, holder, name, getattr(holder, name))
             setattr(holder, name, value)
         # transformers takes its own code for any model that is being exported.

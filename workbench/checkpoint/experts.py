@@ -88,7 +88,7 @@ class _AsRead(TorchFunctionMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func.__name__ in _PRODUCTS and len(args) > 1:
-            x, weight, base = *args[:2], _base(args[1])
+            x, weight, base = args[0], args[1], _base(args[1])
             for stack, reading in self._readings:
                 if getattr(base, "part_of", base) is stack:
                     if reading.weights and weight.ndim == 2:

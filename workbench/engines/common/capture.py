@@ -275,6 +275,8 @@ class RankCapture:
         if name not in self._hands_on:  # its norms may be fused into other kernels, and go unseen
             is_last = call.last is not None and torch.equal(call.last, values[0])
             self._hands_on[name] = is_last
+        if self._hands_on[name] and len(values) > 2:
+            return  # the next block puts the stream together, in a way of its own
         number, hidden = self._calls[name], values[0]
         whole = self._stream.whole(*values) if has_two else hidden
 

@@ -28,6 +28,7 @@ Kind = Literal[
     "linear", "embedding", "head", "norm", "function", "router", "experts", "parent", "other"
 ]
 _CASTS = (torch.Tensor.float, torch.Tensor.to, torch.Tensor.type_as)
+_MULTIPLY = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Counterpart:
     # Where a router returns, and where experts are handed, `logits`, `choices` and `weights`.
     slots: dict[str, str] = field(default_factory=dict)
     interleaved: bool = False  # experts whose gate and up channels alternate
+    scales_weights: bool = True  # experts whose routing factor, if any, comes in their weights
     sees_images: bool = False  # its rows are patches, not tokens
 
     @classmethod
@@ -109,6 +111,8 @@ class _Products(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.results: list[torch.Tensor] = []
+        self.has_scaled = False  # anything, by a plain number
+        self.reached_experts = False
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -116,6 +120,7 @@ class _Products(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         is_cast = func in _CASTS and any(args[0] is product for product in self.results)
         self.results += [result] if func is nn.functional.linear or is_cast else []
+        self.has_scaled |= func.__name__ in _MULTIPLY and isinstance(args[-1], (int, float))
         return result
 
 
@@ -126,19 +131,26 @@ def _moe(skeleton: Any, name: str, counterparts: dict[str, Counterpart]) -> dict
     parent, experts = parent_name(name), skeleton.get_submodule(name)
     takes_routes = len(inspect.signature(experts.forward).parameters) == 3
     slots = {"choices": "1", "weights": "2"} if takes_routes else {}
-    found = _routers(skeleton, parent, counterparts, takes_routes)
-    return found | {name: dataclasses.replace(counterparts[name], slots=slots)}
+    products = _Products()
+    found = _routers(skeleton, parent, counterparts, takes_routes, products)
+    scales = products.has_scaled or not (takes_routes and products.reached_experts)
+    return found | {
+        name: dataclasses.replace(counterparts[name], slots=slots, scales_weights=scales)
+    }
 
 
 def _routers(
-    skeleton: Any, parent: str, counterparts: dict[str, Counterpart], takes_routes: bool
+    skeleton: Any,
+    parent: str,
+    counterparts: dict[str, Counterpart],
+    takes_routes: bool,
+    products: _Products,
 ) -> dict[str, Counterpart]:
-    block, products = skeleton.get_submodule(parent), _Products()
+    block = skeleton.get_submodule(parent)
     returned: dict[str, list[tuple[str, torch.Tensor]]] = {}
-    reached: list[nn.Module] = []
 
     def stop(module: nn.Module, args: Any) -> None:
-        reached.append(module)
+        products.reached_experts = True
         raise StopIteration
 
     width = skeleton.config.get_text_config().hidden_size
@@ -154,7 +166,7 @@ def _routers(
         with suppress(Exception):
             block(hidden)
         # A whole block needs more than its hidden state. Its router does not.
-        for child in () if reached else block.children():
+        for child in () if products.reached_experts else block.children():
             with suppress(Exception):
                 child(hidden[0])
     routers = {}

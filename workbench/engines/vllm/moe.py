@@ -100,8 +100,9 @@ class MoeTap:
             n for n, t in counterparts.items() if t.kind == "router" and t.module.parent == parent
         )
         self._routers = {router: counterparts[router].slots for router in beside}
-        # transformers puts this factor into the weights, and vLLM may leave it for the output.
-        self._factor = getattr(runner, "routed_scaling_factor", 1.0)
+        # transformers mostly puts this factor into the weights. vLLM may leave it for the output.
+        late = getattr(runner, "routed_scaling_factor", 1.0)
+        self._factor = late if self._experts.scales_weights else 1.0
         self._rows = 0
 
     def attach(self) -> ExitStack:

@@ -173,7 +173,7 @@ def install() -> None:
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends import cpu_attn, triton_attn
-    from vllm.v1.attention.backends.mla import cpu_mla
+    from vllm.v1.attention.backends.mla import cpu_mla, indexer
     from vllm.v1.attention.ops import triton_reshape_and_cache_flash
 
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda *args, **kwargs: torch.empty(0)
@@ -189,6 +189,9 @@ def install() -> None:
 
     MLAAttention.__init__ = _built_dense(MLAAttention.__init__)
     SparseAttnIndexer.forward_cpu = _select_all
+    cpu_mla.CPUMLAImpl.record_logical_topk_ready = lambda attention: None
+    sizes = cpu_mla.CPUMLABackend.get_supported_kernel_block_sizes
+    indexer.DeepseekV32IndexerBackend.get_supported_kernel_block_sizes = staticmethod(sizes)
     current_platform.get_attn_backend_cls = partial(_backend, current_platform.get_attn_backend_cls)
     # They ask whether the card has bfloat16 and FP8, as the interpreter does.
     pretend([triton_attn, triton_reshape_and_cache_flash], has_device_capability=True)
