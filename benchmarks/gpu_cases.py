@@ -15,7 +15,7 @@ import torch
 import workbench as wb
 from benchmarks import formats
 from benchmarks.format_cases import original
-from benchmarks.kinds import MLP, twin
+from benchmarks.kinds import MLP, miscompiling, twin
 from benchmarks.parts import change_output
 from benchmarks.planting import planted_trace
 from benchmarks.rtn import write_gptq
@@ -166,6 +166,12 @@ class _Runs:
         a = wb.capture(f"device={self.device},dtype=bf16", model=path, **_ASK)
         return wb.compare(a, planted_trace(fault, b, path, a), replay_device=self.device)
 
+    def miscompiled(self, folder: Path) -> wb.Result:
+        model = _model().to(self.device)
+        b = twin(model, torch.bfloat16)
+        b.workbench_labels = ["planted fault"]
+        return self._compare(model, torch.compile(b, backend=miscompiling))
+
     def live(self, family: str, plant: Callable[[Any], None] | None, folder: Path) -> wb.Result:
         model = _model(family).to(self.device)
         b = twin(model, torch.float16)
@@ -208,6 +214,8 @@ def _transformers(runs: _Runs) -> Iterator[Case]:
     # transformers' kernels for these two come from the Hub, and this check is offline.
     for family, name in (("llama", "fp8-block"), ("gpt_oss", "mxfp4")):
         yield Case(f"{name}-dequantised", partial(runs.copy, family, name, bf16, dequantize=True))
+    yield Case("compiled", partial(dense, fp32, f"{bf16},compile=inductor"))
+    yield Case("planted-in-the-compiler", runs.miscompiled, "model.layers.0.mlp")
     yield Case("planted-in-worker", partial(runs.in_worker, "wrong projection", bf16), _DOWN)
     yield Case("planted-one-percent", partial(runs.live, "llama", _one_percent), _DOWN)
     yield Case("planted-overflow", partial(runs.live, "llama", _overflow), _DOWN)
@@ -228,6 +236,7 @@ def _gptqmodel(runs: _Runs) -> Iterator[Case]:
 
 
 def _vllm(runs: _Runs) -> Iterator[Case]:
+    """A side is compiled, and first runs under its CUDA graphs, unless it says otherwise."""
     case = partial(Case, needs=("vllm",))
     a, b = f"device={runs.device},dtype=bf16", f"{_VLLM},dtype=bf16"
     for family in ("llama", *FAMILIES):
@@ -246,6 +255,10 @@ def _vllm(runs: _Runs) -> Iterator[Case]:
         run = partial(runs.copy, "qwen3_moe", name, _VLLM)
         yield case(f"vllm-qwen3_moe-{name}", run, rehearses=False)
     yield case("vllm-planted", partial(runs.in_worker, "wrong projection", b), _DOWN)
+    compiled = partial(runs.in_worker, "wrong when compiled", f"{b},arg.enforce_eager=false")
+    yield case("vllm-planted-compiled", compiled, MLP)
+    for name, more in (("eager", "arg.enforce_eager=true"), ("triton", "attention=triton_attn")):
+        yield case(f"vllm-{name}", partial(runs.pair, "llama", a, f"{b},{more}"))
 
 
 def gpu_cases(device: str) -> list[Case]:

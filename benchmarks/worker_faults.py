@@ -363,4 +363,6 @@ def wrong_when_compiled(model: Any, undo: ExitStack) -> None:
     """It must be there when the model is compiled, so it is planted as the worker loads."""
     activation = _part(model, "mlp.act_fn")
     sound = activation.forward
-    _set(activation, "forward", undo, lambda x: sound(x) * (1 + torch.compiler.is_compiling() / 2))
+    _set(
+        activation, "forward", undo, lambda *x: sound(*x) * (1 + torch.compiler.is_compiling() / 2)
+    )

@@ -16,7 +16,7 @@ from tests.conftest import IDS
 pytestmark = pytest.mark.slow
 FLAGS = (
     "--dtype bfloat16 --max-model-len 256 --max-num-seqs 16 --seed 3 --enable-prefix-caching "
-    "--max-num-batched-tokens 512 --disable-cascade-attn --port 8001 --api-key hunter2hunter2"
+    "--max-num-batched-tokens 512 --block-size 32 --port 8001 --api-key hunter2hunter2"
 )
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -47,14 +47,11 @@ def test_triage_names_the_trigger_and_the_module(fault, more, trigger, cure, tmp
 
 def test_a_fault_that_needs_the_compiler_has_that_trigger_and_its_module(tmp_path):
     (switch := tmp_path / "fault").write_text("wrong when compiled")
-    command = f"vllm serve {checkpoint('llama')} --no-enforce-eager -cc.backend=eager"
-    result = wb.triage(with_fault(command, switch))
+    side = wb.Config.parse(f"vllm serve {checkpoint('llama')} --no-enforce-eager")
+    result = wb.triage(with_fault(side.replace(compile="eager"), switch))
     assert (result.verdict.module, result.verdict.trigger) == ("model.layers.1.mlp", ("compile",))
     assert result.trace_b.manifest.detail.compiled
-    assert wb.Config.parse(result.triage.working).engine_arguments()["compilation_config"] == {
-        "backend": "eager",
-        "mode": 0,
-    }
+    assert '"cudagraph_mode": "NONE"' in result.triage.failing
 
 
 def test_a_healthy_trained_model_agrees_in_one_start(cli, tmp_path):

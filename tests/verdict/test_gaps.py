@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import workbench as wb
-from benchmarks.kinds import ATTENTION, KINDS, MLP, miscompiling, pair
+from benchmarks.kinds import ATTENTION, KINDS, MLP
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS, planted, save
@@ -126,20 +126,6 @@ def test_a_convention_is_noted():
     built = KINDS["heads_permuted_throughout/float32"].build()
     text = repr(wb.compare(built.a, built.b, **ASK))
     assert "A convention, and no fault" in text and f"cancels within {ATTENTION}." in text
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("backend", "status"), [(miscompiling, "inconclusive"), ("eager", "agree")]
-)
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_model_is_run_compiled(backend, status, in_place):
-    torch.compiler.reset()
-    a, b = pair(torch.float32)
-    b = b.compile(backend=backend) or b if in_place else torch.compile(b, backend=backend)
-    result = wb.compare(a, b, prompts=IDS[:1], new_tokens=1)
-    assert result.verdict.status == status, result
-    assert any(check.name == "B without hooks" for check in result.checks)
 
 
 def test_an_audit_holds_generation_settings_against_the_checkpoints(checkpoint):

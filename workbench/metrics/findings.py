@@ -126,3 +126,10 @@ class Check:
     ran: bool
     detail: str
     code: Code | None = None
+
+
+def span_of(trace: Trace, end: Record) -> str:
+    """The compiled code that made an input, for a sentence."""
+    earlier = trace.output_before(end)
+    start = f"the output of {earlier.module}" if earlier else "the tokens"
+    return f"from {start} to the input of {end.module}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from workbench.base.text import number
 from workbench.metrics.dtypes import limits
-from workbench.metrics.findings import Finding, SideName, at_row
+from workbench.metrics.findings import Finding, SideName, at_row, span_of
 from workbench.metrics.ranges import Ranges
 from workbench.trace.schema import ROOT, Record, enclosing
 
@@ -94,6 +94,8 @@ def _origin(ours: Ranges, theirs: Ranges, side: SideName, record: Record, row: i
     # Only float16 is narrow enough for a healthy model to overflow on the way to a NaN.
     overflow = record.ran_in == "float16" or extent.inf > 0
     what = f"is the first to give {'inf' if extent.inf else 'NaN'}, from finite inputs"
+    if record.io == "in" and record.owner in ours.trace.spans:
+        what += f", in compiled code that runs {span_of(ours.trace, record)}"
     finding = at_row(ours.trace, side, record, row, "overflow" if overflow else "arithmetic", what)
     true = max((theirs.of(twin).max_abs for twin in _twins(record, theirs)), default=0.0)
     why = None

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import takewhile
 
 from workbench.base.text import dtype_name, number, percent
 from workbench.metrics import tolerances as t
-from workbench.metrics.findings import Finding, at_module, at_row
+from workbench.metrics.findings import Finding, at_module, at_row, span_of
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.replay import Replay
 from workbench.replay.results import ModuleResult
-from workbench.trace.reader import Trace
-from workbench.trace.schema import Record
 
 _MEASURED = {
     "channel": " once its massive channels are scaled down",
@@ -54,22 +51,13 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
             else f"passes wrong indices to {record.module}"
         )
     elif record.io == "in" and replay.trace.manifest.detail.compiled:
-        earlier = span_start(replay.trace, record)
-        start = f"the output of {earlier.module}" if earlier else "the tokens"
-        what = f"is compiled, and from {start} to the input of {record.module} it is {sizes}"
+        what = f"is compiled, and {span_of(replay.trace, record)} it is {sizes}"
     elif record.io == "in":
         what = f"hands {record.module.removeprefix(f'{record.owner}.')} a value that is {sizes}"
     else:
         what = f"turns its own input into an output that is {sizes}"
     finding = at_row(replay.trace, replay.side, record, row, "arithmetic", what)
     return finding.replace(error=error)
-
-
-def span_start(trace: Trace, end: Record) -> Record | None:
-    """The last output that was recorded before this one, in its step."""
-    earlier = takewhile(lambda record: record.key != end.key, trace.records())
-    outputs = [r for r in earlier if (r.step, r.io) == (end.step, "out")]
-    return outputs[-1] if outputs else None
 
 
 def _underflows(errors: ModuleErrors) -> bool:

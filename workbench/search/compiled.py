@@ -12,7 +12,6 @@ from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
 from workbench.metrics.findings import Finding, SideName
-from workbench.replay.faults import span_start
 from workbench.replay.results import ModuleResult, Reason
 from workbench.runner.sides import Side
 from workbench.search.changes import hookable, removal
@@ -71,7 +70,7 @@ def in_every_layer(trace: Trace, module: str) -> list[str]:
 def _in_span(compiled: Trace, eager: Trace, finding: Finding) -> list[str]:
     """The modules that end within a finding's span, the smallest first."""
     end = next(r for r in compiled.records() if (r.step, r.order) == (finding.step, finding.order))
-    start = span_start(compiled, end)
+    start = compiled.output_before(end)
     order = [r for r in eager.records() if r.step == end.step]
     places = [record.place for record in order]
     if end.place not in places or (start and start.place not in places):

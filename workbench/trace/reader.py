@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -239,6 +240,12 @@ class Trace:
             if record.io == "in" and record.parent is not None and record.parent not in self.sites:
                 spans.setdefault(record.parent, []).append(record)
         return spans
+
+    def output_before(self, end: Record) -> Record | None:
+        """The last output that was recorded before this record, in its step."""
+        earlier = takewhile(lambda record: record.key != end.key, self.records())
+        outputs = [r for r in earlier if (r.step, r.io) == (end.step, "out")]
+        return outputs[-1] if outputs else None
 
     @cached_property
     def judged(self) -> dict[str, list[Record]]:

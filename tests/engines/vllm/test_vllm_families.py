@@ -23,7 +23,7 @@ FAMILIES = {
     "ernie4_5": "its root is called with no hooks",
     "bloom": "two conventions in a block: both halves add the residual themselves",
     "falcon": "its linears are of a class of its own",
-    "mamba": "transformers starts each chunk of its prompt from an empty state",
+    "jamba": "transformers starts each chunk of its prompt from an empty state",
 }
 
 
@@ -55,7 +55,7 @@ def test_a_real_difference_is_not_laid_on_a_linear(captured, family):
 def test_a_reference_that_forgets_its_state_accuses_nobody(captured, monkeypatch):
     monkeypatch.setattr(recurrence, "_SCAN", "another_release_has_no_such_function")
     monkeypatch.setenv("WORKBENCH_CACHE", "off")
-    home = captured / "mamba"
+    home = captured / "jamba"
     result = wb.audit(wb.Trace(home / "healthy.zip"), model=home / "model")
     assert not result.findings and "recurrent state" in result.gaps[0].why
 

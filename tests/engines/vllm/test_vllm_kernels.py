@@ -78,6 +78,14 @@ def test_four_bit_experts_run_on_the_triton_kernel(tmp_path):
     assert faulty.verdict.module == EXPERTS
 
 
+def test_compiled_vllm_is_recorded_without_a_change_to_its_logits(tmp_path):
+    write_checkpoint("llama", tmp_path, head_dim=32)
+    result = agrees(wb.audit("engine=vllm,dtype=bf16", model=tmp_path, prompts=IDS, new_tokens=3))
+    manifest = result.trace_b.manifest
+    assert manifest.detail.compiled and manifest.effective["compile"] == "inductor"
+    assert {sequence.unhooked_error for sequence in manifest.sequences} == {0}
+
+
 def test_an_all_reduce_that_is_fused_with_the_next_norm_is_no_fault(tmp_path):
     write_checkpoint("qwen3", tmp_path, hidden_size=128, head_dim=32)
     faults = ["fused all-reduce", "fused all-reduce+one shard is wrong"]

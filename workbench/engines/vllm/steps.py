@@ -61,13 +61,14 @@ class Steps:
         for new in scheduled.scheduled_new_reqs if scheduled else ():
             self._owners[new.req_id] = new.sampling_params.extra_args[TAG]
 
-    def _split(self, positions: torch.Tensor) -> None:
-        counts = self._scheduled.num_scheduled_tokens
-        drafted = self._scheduled.scheduled_spec_decode_tokens
-        batch = (
-            Scheduled(self.requests[self._owners[key]], counts[key], list(drafted.get(key, ())))
-            for key in internals.row_order(counts)
-        )
+    def _split(self, positions: torch.Tensor, ids: torch.Tensor | None) -> None:
+        counts, batch, end = self._scheduled.num_scheduled_tokens, [], 0
+        for key in internals.row_order(counts):
+            drafts = list(self._scheduled.scheduled_spec_decode_tokens.get(key, ()))
+            end += counts[key]
+            if drafts and ids is not None:  # Model Runner V2 tells the scheduler only how many
+                drafts = ids[end - len(drafts) : end].tolist()
+            batch.append(Scheduled(self.requests[self._owners[key]], counts[key], drafts))
         # An image's tokens have positions on a grid, and those after it go on from there.
         on_grid = self._has_images and positions.ndim > 1
         ran = None if on_grid else positions.reshape(-1, positions.shape[-1])[0].tolist()
@@ -79,7 +80,7 @@ class Steps:
             return None
         given = dict(kwargs)  # a model runner passes all by name
         positions = given["positions"]
-        self._split(positions)
+        self._split(positions, given.get("input_ids"))
         steps = {part.offset: part.step(n) for n, part in enumerate(self._parts, self.step + 1)}
         self.step += len(steps)
         if steps and self._run is not None:
