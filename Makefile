@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # A file's tests stay on one core, since they share engine starts.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup engines llama-server browser demo lab lint test test-fast real-bugs accuracy families triton-sweep bench gpu-check notebooks clean
+.PHONY: setup engines older-vllm llama-server browser demo lab lint test test-fast real-bugs accuracy families triton-sweep bench gpu-check notebooks clean
 
 setup: .venv/.ready
 
@@ -18,6 +18,13 @@ setup: .venv/.ready
 	touch $@
 
 engines: .engines/gptqmodel/.ready .engines/vllm/.ready .engines/torchao/.ready
+
+# For the tests alone: the oldest release that runs on the stand-ins, laid over .engines/vllm.
+older-vllm: .engines/vllm-0.33/.ready
+
+.engines/vllm-0.33/.ready:
+	$(PYTHON) -m pip install -q --no-deps --no-compile --upgrade --target $(@D) vllm==0.33.0
+	touch $@
 
 # For the tests alone. Inside .venv, transformers would import it at every start.
 .engines/torchao/.ready:
@@ -57,7 +64,7 @@ lint: setup node_modules/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: setup engines llama-server browser
+test: setup engines older-vllm llama-server browser
 	$(BIN)/python -m compileall -q workbench benchmarks  # once, and not in every worker
 	$(PYTEST)
 

@@ -28,9 +28,10 @@ def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
     if config.engine == "vllm":
         paths, args = paths[:1], {**args, "worker_cls": "benchmarks.vllm_worker.Planted"}
         args.setdefault("enforce_eager", True)
+    own = config.env.get("PYTHONPATH")
     env = {
         **config.env,
-        "PYTHONPATH": os.pathsep.join(map(os.path.relpath, paths)),
+        "PYTHONPATH": os.pathsep.join([*map(os.path.relpath, paths), *filter(None, [own])]),
         SWITCH: str(switch),
     }
     return config.replace(env=env, args=args)

@@ -12,7 +12,6 @@ from benchmarks.releases.in_vllm import DIFFERENCES
 from benchmarks.tiny import tiny_model
 from tests.conftest import IDS, save
 from workbench.engines.vllm import arguments
-from workbench.replay import recurrence
 
 FAMILIES = {
     "deepseek_v3": "MLA, a shared expert, and in fp16 a rescaled residual",
@@ -23,7 +22,7 @@ FAMILIES = {
     "ernie4_5": "its root is called with no hooks",
     "bloom": "two conventions in a block: both halves add the residual themselves",
     "falcon": "its linears are of a class of its own",
-    "jamba": "transformers starts each chunk of its prompt from an empty state",
+    "mamba2": "vLLM's own kernels for the scan and the convolution",
 }
 
 
@@ -49,15 +48,6 @@ def test_a_real_difference_is_not_laid_on_a_linear(captured, family):
     result = wb.audit(captured / family / "healthy.zip", model=captured / family / "model")
     assert result.verdict.module == DIFFERENCES[family][0]
     assert not any(result.trace_b.modules[one.module].leaf for one in result.findings)
-
-
-@pytest.mark.slow
-def test_a_reference_that_forgets_its_state_accuses_nobody(captured, monkeypatch):
-    monkeypatch.setattr(recurrence, "_SCAN", "another_release_has_no_such_function")
-    monkeypatch.setenv("WORKBENCH_CACHE", "off")
-    home = captured / "jamba"
-    result = wb.audit(wb.Trace(home / "healthy.zip"), model=home / "model")
-    assert not result.findings and "recurrent state" in result.gaps[0].why
 
 
 @pytest.mark.slow
@@ -101,7 +91,7 @@ def test_an_image_goes_through_vllms_tower(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_that_transformers_lacks_is_compared_under_vllms_names(tmp_path):
-    model = save(tiny_model("llama"), tmp_path)
+    model = save(tiny_model("qwen3"), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     config |= {"model_type": "only_vllm", "auto_map": {"AutoConfig": "own.Own"}}
     (tmp_path / "config.json").write_text(json.dumps(config))

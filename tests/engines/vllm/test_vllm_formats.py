@@ -18,7 +18,7 @@ ASK = {"prompts": IDS[:1], "new_tokens": 3}
 GROUPS = {
     "0.self_attn.[qkv]_proj": ("W4A16_ASYM", "CPUWNA16LinearKernel"),
     "0.self_attn.o_proj": ("W8A16", "StandInW8A16LinearKernel"),
-    "0.mlp.(gate|up)_proj": ("W8A8", "CPUInt8ScaledMMLinearKernel"),
+    "0.mlp.(gate|up)_proj": ("W8A8", "CPUInt8LinearKernel"),
     "0.mlp.down_proj": ("FP8", "PerTensorTorchFp8LinearKernel"),
     "1.self_attn.[qkv]_proj": ("FP8", "PerTensorTorchFp8LinearKernel"),
     "1.self_attn.o_proj": ("FP8_DYNAMIC", "ChannelWiseTorchFp8LinearKernel"),

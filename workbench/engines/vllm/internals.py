@@ -24,6 +24,7 @@ from workbench.trace.schema import block_of
 REPLICA = "VLLM_WORKBENCH_REPLICA"  # of data parallelism
 OWN_WORKER = "VLLM_WORKBENCH_WORKER"  # the user's own worker class
 _SETTINGS = "VLLM_WORKBENCH_SETTINGS"
+HANDED_ON = (OWN_WORKER, _SETTINGS, "VLLM_DISABLE_COMPILE_CACHE")
 _CLASSES: dict[Role, tuple[str, ...]] = {
     "linear": ("LinearBase",),
     "head": ("ParallelLMHead",),  # before the embedding, from which it derives

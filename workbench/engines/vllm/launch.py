@@ -18,7 +18,7 @@ from workbench.config.settings import Config
 from workbench.engines.common.serving import Answer, Asked
 from workbench.engines.memory import require_memory
 from workbench.engines.vllm import arguments as words
-from workbench.engines.vllm import internals, lora, replicas, serving, standins, warm
+from workbench.engines.vllm import internals, lora, nodes, replicas, serving, standins, warm
 
 
 class Launch:
@@ -51,6 +51,7 @@ class Launch:
             require_memory(config, self._checkpoint.folder, depth, on_gpus)
 
     def arguments(self, config: Config) -> dict[str, Any]:
+        """For an engine that is about to start. Its other ranks are told too."""
         if self._standins:
             standins.prepare()
         arguments = words.engine_arguments(config, self._standins, self._model.to_dict())
@@ -63,13 +64,15 @@ class Launch:
         adapter = str(self._adapter.folder) if self._adapter else None
         internals.Settings(str(self.scratch), self._standins, config.layers, adapter).hand_on()
         name = os.path.expanduser(str(config.model))
-        return arguments | {
+        arguments |= {
             "model": name,
             "revision": self._checkpoint.revision,
             "tokenizer": self._tokenizer or name,
             "skip_tokenizer_init": self._tokenizer is None,
             "worker_cls": "workbench.engines.vllm.worker.Worker",
         }
+        nodes.announce(self.scratch, arguments, config.env, self._is_offline)
+        return arguments
 
     def start(self, changes: Mapping[str, str | None]) -> None:
         arguments = self.arguments(self._config.changed(changes))

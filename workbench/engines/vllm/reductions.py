@@ -28,7 +28,7 @@ _KEPT = re.compile(
     r"\w*revision|\w*tokenizer\w*|\w+_cls|trust_remote_code|(load|config)_format|download_dir"
     r"|hf_token|additional_config|max_model_len|gpu_memory_utilization|kv_cache_memory_bytes"
     r"|cpu_offload_gb|distributed_executor_backend|language_model_only|limit_mm_per_prompt"
-    r"|enforce_eager"
+    r"|enforce_eager|nnodes|master_(addr|port)"
 )
 _LIKELY = re.compile(r"parallel|quantization|speculative|backend|dtype|compilation|optimization")
 
