@@ -179,15 +179,15 @@ def family_model(family: str, **settings: Any) -> Any:
     generator = torch.Generator().manual_seed(0)
     for name, value in model.state_dict().items():
         if name.endswith(("correction_bias", "expert_bias")):  # often a buffer, and so still zero
-            # vLLM's loader for Laguna silently skips it, so only a zero gives a healthy run.
-            value.normal_(0, 0 if family == "laguna" else 0.1, generator=generator)
+            value.normal_(0, 0.1, generator=generator)
     return model.bfloat16()
 
 
-def write_checkpoint(family: str, folder: Path, **settings: Any) -> None:
+def write_checkpoint(family: str, folder: Path, healthy: bool = True, **settings: Any) -> None:
+    """A `healthy` one avoids what vLLM is known to read otherwise than transformers wrote it."""
     model = family_model(family, **settings)
     with quiet_transformers():
         model.save_pretrained(folder, save_original_format=family not in _AS_IN_MEMORY)
     config = folder / "config.json"
-    config.write_text(json.dumps(read_json(config) | _WRITTEN.get(family, {})))
+    config.write_text(json.dumps(read_json(config) | (_WRITTEN.get(family, {}) if healthy else {})))
     byte_tokenizer().save_pretrained(folder)

@@ -236,11 +236,11 @@ def miscompiling(graph: Any, _: Any) -> Any:
     return graph.forward
 
 
-@case(GAP, "under its own settings")
+@case("arithmetic", "`compile`")
 def one_module_miscompiled(dtype: Any) -> Built:
     a, b = pair(dtype)
     b.set_submodule(MLP, torch.compile(b.get_submodule(MLP), backend=miscompiling))
-    return asked(a, b)
+    return asked(a, b, MLP)
 
 
 @case()

@@ -21,7 +21,7 @@ from workbench.crosschecks.logprobs import logits_of
 from workbench.engines import images
 from workbench.engines.spec import spec_of
 from workbench.engines.stepping import depends_on_pass_length
-from workbench.engines.task import Progress, Task
+from workbench.engines.task import EngineError, Progress, Task
 from workbench.engines.tokens import load_tokenizer, prepare, tokenizer_in
 from workbench.formats.on_loading import OnLoading
 from workbench.formats.registry import layout_of, stored_layout
@@ -36,7 +36,7 @@ from workbench.runner.session import LiveSession
 from workbench.runner.sides import Side
 from workbench.trace.fingerprint import TOP_LOGITS
 from workbench.trace.reader import Trace
-from workbench.trace.schema import LOGPROBS
+from workbench.trace.schema import LOGPROBS, Outcome
 from workbench.trace.spool import Spool
 
 # Where the float32 run would choose another token than the side did, each further token of its own
@@ -87,12 +87,9 @@ def float32_run(
 ) -> tuple[Side, Trace, SharedRead | None]:
     """It is fed the side's tokens, all in one pass where that gives what decoding would."""
     own, shared = float32_side(side, trace, device)
+    if own.trace is not None:
+        return own, own.trace, None
     if trace.is_logprobs and not trace.failed:
-        if not own.is_reference:
-            raise UsageError(
-                "Logprobs are judged against the checkpoint, and the workbench cannot read this "
-                "one. Run `workbench check` on it."
-            )
         with LiveSession(_Logprobs(own, trace, device), "A") as session:
             return own, session.run(task), None
     if own.module is not None and own.is_reference and task.follow is not None:
@@ -110,6 +107,24 @@ def float32_run(
             own = dataclasses.replace(own, config=own.config.replace(batch=batch))
     with plain_arithmetic(device) if own.is_reference else nullcontext():
         return own, record(own, "A", task), shared
+
+
+@dataclasses.dataclass
+class _Absent:
+    """An engine that fails to load, for a checkpoint that nothing here can run."""
+
+    why: str
+    config: Config = dataclasses.field(default_factory=lambda: Config(dtype="float32"))
+    loaded: bool = False
+    where: tuple[str | None, int | None] = (None, None)
+
+    def run(self, task: Task, spool: Spool, progress: Progress) -> None:
+        raise EngineError(Outcome("failed", "load", self.why))
+
+
+def _absent(why: str) -> Side:
+    with LiveSession(engine := _Absent(why), "A") as session:
+        return Side(engine.config, trace=session.run(Task([], 0)))
 
 
 class _Logprobs:
@@ -176,15 +191,15 @@ def float32_side(side: Side, trace: Trace, device: torch.device) -> tuple[Side, 
             raise NoReferenceError(f"its checkpoint has no weights for {min(lazy.unknown)}")
     except (NoReferenceError, ValueError) as error:
         if isinstance(error, UnknownModelError) and not trace.failed:
-            raise UsageError(
-                f"Cannot audit this side: {error}. {error.next_step} Or compare two sides."
-            ) from None
+            return _absent(f"{error}. {error.next_step}"), None
         if side.trace is not None and folder is None:
             raise UsageError(f"Cannot audit this trace: {error}.") from None
         if side.module is not None and folder is None:
             raise UsageError(f"Cannot audit this module: {error}. Use compare.") from None
         if trace.manifest.model.adapter_digest and not trace.failed:  # no engine stands in for that
             raise UsageError(f"Cannot audit this side: {error}. Compare two sides.") from None
+        if trace.is_logprobs and not trace.failed:
+            return _absent(str(error)), None
         # The engine may know how to load what we cannot: remote code, another quantisation.
         args = {k: v for k, v in side.config.args.items() if ours or k in _FOR_ANY_ENGINE}
         config = config.replace(model=side.model_name, args=args)

@@ -18,7 +18,7 @@ from workbench.reference.shared_read import SharedRead
 from workbench.replay.pair import prepare, replay_sides
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
-from workbench.verdict.evidence import weigh
+from workbench.verdict.evidence import weigh, without_a_reference
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ def investigate(question: Question, device: torch.device) -> Investigation:
     evidence = weigh(checked)
     if evidence.status != "failed":  # nothing from here on can change the status
         evidence = explain(checked, sides, evidence)
+    elif question.task is not None and not seen.b.failed:
+        evidence = without_a_reference(evidence, str(seen.a.manifest.outcome.error))
     replayed = checked.replayed
     return Investigation(seen, sides, device, replayed.reference, replayed.replays, evidence)
 

@@ -44,8 +44,8 @@ def test_a_checkpoints_code_runs_only_where_the_user_typed_their_trust(tmp_path)
     gaps = wb.compare(out, out, model=folder).gaps
     assert "no model of the type 'own_llama'" in gaps[0].why
     assert "arg.trust_remote_code=true" in gaps[0].next_step
-    with pytest.raises(wb.UsageError, match="no model of the type"):
-        wb.audit(out)
+    audit = wb.audit(out).verdict
+    assert audit.status == "inconclusive" and "arg.trust_remote_code=true" in audit.summary
     assert not wb.Config.parse(f"vllm serve {folder} --trust-remote-code").trusts_code
     assert not mark.exists()
 

@@ -103,6 +103,14 @@ def with_checkpoint_errors(evidence: Evidence, errors: Sequence[str]) -> Evidenc
     )
 
 
+def without_a_reference(evidence: Evidence, why: str) -> Evidence:
+    """An audit's A is ours, so its failure is a gap. An inf or NaN in B needs no reference."""
+    step = "Compare two sides that run this checkpoint."
+    gaps = [Gap("the checkpoint in float32", f"it cannot be run ({why.rstrip('.')})", step)]
+    harmful = any(finding.birth for finding in evidence.findings)
+    return replace(evidence, gaps=gaps, status=decide(False, evidence.findings, harmful, gaps))
+
+
 def _unproved(replayed: Replayed) -> Finding | None:
     """The first module that differs from the reference, though that is no proof of a fault."""
     for side in reversed(list(replayed.judged)):

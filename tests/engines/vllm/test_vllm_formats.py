@@ -8,7 +8,8 @@ import torch
 
 import workbench as wb
 from benchmarks import formats
-from benchmarks.tiny import tiny_model
+from benchmarks.rtn import write_gptq
+from benchmarks.tiny import byte_tokenizer, tiny_model
 from tests.conftest import IDS, save
 
 pytestmark = pytest.mark.slow
@@ -119,3 +120,17 @@ def test_quantising_on_loading_is_recorded_and_agrees(dense):
     effective = result.trace_b.manifest.effective
     assert effective["quantization"] == "fp8_per_tensor"
     assert effective["kv_cache_dtype"] == "fp8_e5m2"
+
+
+@pytest.mark.parametrize("question", [wb.audit, wb.triage])
+def test_a_format_that_only_vllm_reads_is_a_gap(question, tmp_path):
+    write_gptq(original(), tmp_path, tokenizer=byte_tokenizer())
+    config = json.loads((tmp_path / "config.json").read_text())
+    settings = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+    config["quantization_config"] = settings | {"bits": 4, "group_size": 32, "sym": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "quantize_config.json").unlink(missing_ok=True)
+    result = question(f"{EAGER},dtype=bf16", model=tmp_path, **ASK)
+    assert (result.verdict.status, result.verdict.side) == ("inconclusive", None), result
+    assert "the checkpoint in float32" in [gap.subject for gap in result.gaps if gap.matters]
+    assert "the checkpoint in float32" in result.to_html(tmp_path / "report.html").read_text()
