@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +41,11 @@ from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
 from workbench.search.bisection import Bisection, separate
 from workbench.search.compiled import COMPILE, followed_up
 from workbench.search.engine_runs import ahead_for
+from workbench.search.inputs.search import InputSearch
 from workbench.search.probes import for_a_server, probe_prompts
+from workbench.search.starts import fault_of
 from workbench.search.sweeps import label_of, run_cells
-from workbench.search.triage import Search
+from workbench.search.triage import Search, Triage
 from workbench.trace.reader import Trace
 from workbench.verdict.evidence import with_checkpoint_errors
 from workbench.views.command import Variable
@@ -149,32 +153,49 @@ def triage(
     new_tokens: int | None = None,
     tokenizer: TokenizerLike = None,
     budget: int | None = None,
+    minutes: float = 10,
     replay_device: str | None = None,
 ) -> Result:
     """Run one side as a server would, and find the fewest settings and conditions under which it
-    fails: `verdict.trigger`. `budget` limits the engine starts. Ctrl-C keeps what was learned.
+    fails: `verdict.trigger`. If it is right, search for a failing input for `minutes`.
+
+    `budget` limits the engine starts. Ctrl-C keeps what was learned.
     """
+    began = time.monotonic()
     task = first_task(prompts, whole_number("new_tokens", _or_usual(new_tokens), 1), 1)
     budget = None if budget is None else whole_number("budget", budget, 1)
+    if isinstance(minutes, bool) or not (isinstance(minutes, Real) and float(minutes) >= 0):
+        raise UsageError(f"minutes is {minutes!r}. Give a number from 0 up.")
     (own,) = read_sides([side], model, tokenizer)
-    if own.trace is not None or own.is_server:
-        raise UsageError(
-            "triage starts the side again with other settings. Use audit for this one."
-        )
+    if own.trace is not None:
+        raise UsageError("triage runs the side again, and a trace cannot run. Use audit for it.")
     device = named_device(replay_device)
-    findings = check(own.config.model, own.config).findings if own.is_config else []
+    is_loaded = own.is_config and not own.is_server
+    findings = check(own.config.model, own.config).findings if is_loaded else []
     own.outline()
     require_auditable(own)
-    asked = probe_prompts(own, [] if prompts is None else task.prompts, task.new_tokens)
-    task = dataclasses.replace(task, prompts=asked, level="auto")
 
     def judge(side: Side, trace: Trace) -> Investigation:
-        return answer(Question({"b": side}, {"b": trace}, True, following(trace, task)), device)
+        asked = following(trace, dataclasses.replace(task, level="auto"))
+        return answer(Question({"b": side}, {"b": trace}, True, asked), device)
 
+    def pursue(asked: Task, starts: int | None) -> tuple[Investigation, Triage]:
+        if own.is_server:  # its settings cannot be changed
+            return judge(own, record(own, "B", asked)), Triage(())
+        case, found = Search(own, asked, judge, starts, ahead_for(device)).run()
+        if COMPILE in case.evidence.trigger and own.can_be_watched:
+            case = followed_up(case, lambda _, side, trace: judge(side, trace))
+        return case, found
+
+    usual = for_a_server(task, [own], prompts, new_tokens)
+    if not own.is_server:
+        asked = probe_prompts(own, [] if prompts is None else task.prompts, task.new_tokens)
+        usual = dataclasses.replace(task, prompts=asked, level="auto")
     with while_waiting(_import_model_code):
-        case, found = Search(own, task, judge, budget, ahead_for(device)).run()
-    if COMPILE in case.evidence.trigger and own.can_be_watched:
-        case = followed_up(case, lambda _, side, trace: judge(side, trace))
+        case, found = pursue(usual, budget)
+    if minutes and not (fault_of(case) or found.stopped):
+        search = InputSearch(own, judge, pursue, device, budget and budget - len(found.starts))
+        case, found = search.run(case, found, began, 60 * minutes)
     errors = [
         ": ".join(filter(None, [f.module, f.message])) for f in findings if f.severity == "error"
     ]

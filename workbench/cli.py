@@ -10,6 +10,7 @@ import shlex
 import signal
 import sys
 import traceback
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
@@ -78,12 +79,24 @@ def _status(result: Result, args: argparse.Namespace) -> int:
 
 
 def _triage(args: argparse.Namespace) -> int:
-    for path in _files(args):
+    for path in filter(None, [*_files(args), args.failing_prompts, args.headroom]):
         writable(path)
-    names = ("model", "prompts", "new_tokens", "tokenizer", "budget", "replay_device")
+    if args.headroom and not args.headroom.lower().endswith((".png", ".svg", ".pdf")):
+        raise UsageError("--headroom writes a figure. End its name in .png, .svg or .pdf.")
+    names = ("model", "prompts", "new_tokens", "tokenizer", "budget", "minutes", "replay_device")
     result = wb.triage(args.config, **{name: getattr(args, name) for name in names})
     _say(repr(result))
     _write(result, args)
+    if result.triage and result.triage.prompts:
+        digest = zlib.crc32(repr(result.triage.prompts).encode())
+        path = result.triage.write_prompts(args.failing_prompts or f"failing-{digest:08x}.jsonl")
+        _say(
+            f"Wrote {path}, for --prompts with --new-tokens {result.triage.new_tokens}", sys.stderr
+        )
+    if args.headroom:
+        _say(f"\n{result.headroom().to_string(index=False, float_format='{:.3g}'.format)}")
+        result.plot_headroom().savefig(os.path.expanduser(args.headroom))
+        _say(f"Wrote {args.headroom}", sys.stderr)
     return _status(result, args)
 
 

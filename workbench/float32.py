@@ -17,7 +17,7 @@ from workbench.checkpoint.skeleton import stored_generation_config, unknown_type
 from workbench.checkpoint.weights import CheckpointWeights, Weights
 from workbench.checkpoint.wrapped import wraps
 from workbench.config.settings import Config
-from workbench.crosschecks.logprobs import logits_of
+from workbench.crosschecks.texts import logits_of, texts_of
 from workbench.engines import images
 from workbench.engines.spec import spec_of
 from workbench.engines.stepping import depends_on_pass_length
@@ -25,8 +25,9 @@ from workbench.engines.task import EngineError, Progress, Task
 from workbench.engines.tokens import load_tokenizer, prepare, tokenizer_in
 from workbench.formats.on_loading import OnLoading
 from workbench.formats.registry import layout_of, stored_layout
+from workbench.metrics.findings import SideName
 from workbench.metrics.question import quantisation
-from workbench.recorder.logprobs import ROOT_MODULE, record_logprobs
+from workbench.recorder.logprobs import ROOT_MODULE, Best, record_logprobs
 from workbench.recorder.tokenizers import decode, with_pieces
 from workbench.reference.model import NoReferenceError, Reference, UnknownModelError, checkpoint_of
 from workbench.reference.shared_read import SharedRead
@@ -137,11 +138,17 @@ class _Logprobs:
         self.config, self._side, self._trace, self._device = side.config, side, trace, device
 
     def run(self, task: Task, spool: Spool, progress: Progress) -> None:
-        manifest, best, tokenizer = self._trace.manifest, {}, self._side.tokenizer
+        manifest, best, tokenizer = (
+            self._trace.manifest,
+            dict[int, list[Best]](),
+            self._side.tokenizer,
+        )
         assert self._side.module is not None and not isinstance(tokenizer, str)
-        for index, logits in logits_of(self._side.module, self._device, self._trace):
+        for index, _, logits in logits_of(self._side.module, self._device, texts_of(self._trace)):
             values, ids = logits.log_softmax(-1).topk(min(TOP_LOGITS, logits.shape[1]))
-            best[index] = [list(zip(*row)) for row in zip(ids.tolist(), values.tolist())]
+            best.setdefault(index, []).extend(
+                list(zip(*row)) for row in zip(ids.tolist(), values.tolist())
+            )
         asked = dataclasses.replace(
             task, prompts=[s.prompt for s in manifest.sequences], follow=None
         )
@@ -163,6 +170,16 @@ class _Logprobs:
         record_logprobs(spool, sequences, [best[n] for n in sorted(best)], logits.shape[1])
 
 
+def reference_for(side: Side, trace: Trace, device: torch.device | None = None) -> Reference:
+    """With a checkpoint, a side's live weights are what is being audited, and not the reference."""
+    saved = Side(side.config, trace=trace, checkpoint=side.checkpoint)
+    source = saved if checkpoint_of(side, trace) else side
+    sides: dict[SideName, Side] = {"a": source, "b": source}
+    reference = Reference(sides, {"a": trace, "b": trace}, device or torch.device("cpu"))
+    reference.require_readable()
+    return reference
+
+
 def float32_side(side: Side, trace: Trace, device: torch.device) -> tuple[Side, SharedRead | None]:
     """It never holds the model, so it fits wherever the side did."""
     folder, ours = checkpoint_of(side, trace), spec_of(side.config).transformers_modules
@@ -171,11 +188,8 @@ def float32_side(side: Side, trace: Trace, device: torch.device) -> tuple[Side, 
     )
     if side.config.trusts_code and folder and (ours or unknown_type(folder)):
         config = config.replace(args={"trust_remote_code": "true"})
-    # With a checkpoint, the live weights are what is being audited, not the reference.
-    source = Side(side.config, trace=trace, checkpoint=side.checkpoint) if folder else side
     try:
-        reference = Reference({"a": source, "b": source}, {"a": trace, "b": trace}, device)
-        reference.require_readable()
+        reference = reference_for(side, trace, device)
         # A live module is judged on its own weights, and fingerprints are not replayed.
         # Nor can the two share a product where the side's kernels may round their inputs.
         layout = layout_of(quantisation(trace))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -11,6 +14,7 @@ from workbench.base.errors import UsageError
 from workbench.checkpoint.locate import weight_files
 from workbench.engines.devices import require_device
 from workbench.engines.stepping import input_device
+from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
 from workbench.float32 import float32_side
 from workbench.metrics.findings import Check, SideName
@@ -23,8 +27,11 @@ from workbench.replay.replay import Replay
 from workbench.replay.side import unreplayable
 from workbench.runner import remote
 from workbench.runner.capabilities import capabilities
+from workbench.runner.sides import Side
+from workbench.trace.reader import Trace
 from workbench.verdict.evidence import Evidence
 
+Value = TypeVar("Value")
 _CPU = torch.device("cpu")
 _WORTH_A_GPU = 2**30  # bytes of weights. Fewer are judged before a worker has started CUDA.
 _CHECK = "Device of the replay"
@@ -56,6 +63,22 @@ def answer(question: Question, device: torch.device | None) -> Investigation:
         case = investigate(question, _CPU)
         check = Check(_CHECK, True, f"cpu, since on {chosen} it failed: {error}")
     return replace(case, evidence=replace(case.evidence, checks=[*case.evidence.checks, check]))
+
+
+def placed(
+    work: Callable[[Side, Trace, torch.device], Value],
+    side: Side,
+    trace: Trace,
+    device: torch.device | None,
+) -> Value:
+    """Work on the reference while the side's engine is loaded. A GPU may then have no room."""
+    if side.module is not None:
+        return work(side, trace, device or input_device(side.module))
+    question = Question({"b": side}, {"b": trace}, True, Task([], 0))
+    if device != _CPU and (device or _wants_a_gpu(question)):
+        with suppress(remote.WorkerError):
+            return remote.call(work, side, trace, device or torch.device("cuda"))
+    return work(side, trace, _CPU)
 
 
 def _wants_a_gpu(question: Question) -> bool:

@@ -17,13 +17,15 @@ import pandas as pd
 from workbench.base.errors import UsageError, require_notebook, suggest
 from workbench.base.files import PathLike, write_text
 from workbench.base.text import count
+from workbench.config.images import image_parts
 from workbench.config.settings import Config
 from workbench.explain import inside
+from workbench.explain.headroom import headroom
 from workbench.explain.investigation import Investigation
 from workbench.explain.lens import Reading, affordable, logit_lens
 from workbench.explain.probes import head_probe
 from workbench.explain.reproducer import write_reproducer
-from workbench.metrics.findings import Check, Code, Finding, SideName
+from workbench.metrics.findings import Check, Code, Failure, Finding, SideName, failures_of
 from workbench.metrics.harm import Harm
 from workbench.metrics.tokens import token_texts
 from workbench.patches import PatchTensors, is_on_patches
@@ -92,6 +94,13 @@ class Result:
     def findings(self) -> list[Finding]:
         """Every fault of either side. The verdict is about the first."""
         return list(self._case.evidence.findings)
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """A row for each prompt that goes wrong, with its first fault."""
+        columns = [field.name for field in dataclasses.fields(Failure)]
+        table = pd.DataFrame(map(vars, failures_of(self.findings)), columns=columns)
+        return table.astype({"prompt": "Int64", "position": "Int64"})
 
     @property
     def gaps(self) -> list[Gap]:
@@ -249,6 +258,27 @@ class Result:
         table = pd.DataFrame(map(vars, effects), columns=columns).astype({"layer": "Int64"})
         table.attrs["tokens"] = tokens
         return table
+
+    @cached_property
+    def _headroom(self) -> pd.DataFrame:
+        case, sequences = self._case, self.trace_b.manifest.sequences
+        if case.reference is None or not self.trace_b.generates:
+            raise UsageError("headroom() needs a text model's weights, and a side that ran.")
+        own = ((*s.prompt_ids, *s.fed_ids[:-1]) for s in sequences if not image_parts(s.prompt))
+        rows = headroom(case.reference, "b", [*case.loudest, *own])
+        return pd.DataFrame(map(vars, rows)).astype({"layer": "Int64"})
+
+    def headroom(self) -> pd.DataFrame:
+        """For each layer, how far its values are from overflowing float16 or an FP8 cache. It is
+        measured on B's prompts, and after a triage on the worst inputs that the search found.
+        """
+        return self._headroom.copy()
+
+    def plot_headroom(self) -> Figure:
+        from workbench.views.headroom import draw
+
+        searched = " and the search's worst inputs" * bool(self._case.loudest)
+        return draw(self._headroom, f"Headroom of the reference, on the prompts{searched}")
 
     @cached_property
     def _cure(self) -> Cure:

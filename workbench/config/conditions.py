@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 BATCHING, PREFIX_CACHE, CHUNKED_PREFILL = "batching", "prefix_cache", "chunked_prefill"
 CONDITIONS = (BATCHING, PREFIX_CACHE, CHUNKED_PREFILL)
-Conditions = tuple[str, ...]  # in the order of `CONDITIONS`. With none, a request runs alone.
+# What an engine has been through. No setting switches these off.
+UPTIME, PREEMPTION, SLEEP = STATES = ("uptime", "preemption", "sleep")
+Conditions = tuple[str, ...]  # in the order of those two. With none, a request runs alone.
 
 _LONG = (
     "The harbour town kept its records in a stone house above the quay. Each morning a clerk "
@@ -33,7 +35,8 @@ PROMPTS = (
 
 
 def in_order(names: Iterable[str]) -> Conditions:
-    return tuple(name for name in CONDITIONS if name in set(names))
+    given = set(names)
+    return tuple(name for name in (*CONDITIONS, *STATES) if name in given)
 
 
 def wave(index: int, requests: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from workbench.base.errors import UsageError, suggest
 from workbench.config.address import read_address
-from workbench.config.conditions import CONDITIONS, in_order
+from workbench.config.conditions import CONDITIONS, SLEEP, UPTIME, in_order
 from workbench.config.engines import DEFAULT, ENGINES, PASTED, SERVER
 from workbench.config.pairs import decoded, join_pairs, split_pairs
 from workbench.config.paste.cleaning import clean
@@ -90,7 +90,7 @@ def _modules(key: str, value: Any) -> tuple[str, ...]:
 
 
 def _conditions(key: str, value: object) -> tuple[str, ...]:
-    known = {name: name for name in CONDITIONS}
+    known = {name: name for name in (*CONDITIONS, UPTIME, SLEEP)}
     return in_order(
         [_choice("condition", n.replace("-", "_"), known) for n in _modules(key, value)]
     )

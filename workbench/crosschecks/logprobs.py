@@ -8,15 +8,14 @@ cleared only within the finest. Between the two it gets a gap.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from workbench.base.text import listing, number
-from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.checkpoint.experts import is_moe
 from workbench.checkpoint.lazy import LazyModel
 from workbench.config.conditions import Conditions, in_order
@@ -29,8 +28,8 @@ from workbench.crosschecks.emulated import (
     GgufTypes,
     gguf_types,
 )
+from workbench.crosschecks.texts import logits_of, texts_of
 from workbench.engines.endpoint.precision import BLOCK_CACHES, Precision
-from workbench.engines.stepping import Stepper, depends_on_pass_length, prefill_rows
 from workbench.formats.kv_cache import KvCache
 from workbench.formats.registry import layout_of
 from workbench.metrics import tolerances as t
@@ -40,12 +39,8 @@ from workbench.metrics.jumps import plain_bounds
 from workbench.metrics.question import quantisation
 from workbench.metrics.resolution import logit_dtype, reporting_error
 from workbench.reference.model import Reference
-from workbench.replay.moe import Selections
-from workbench.trace.reader import Trace
-from workbench.trace.schema import Step
 
 _SERVE_WIDER = "Serve the same conversion as F16, and audit that."
-_PADDED_TOKENS = 256  # in a pass of texts that differ in length
 
 
 @dataclass(frozen=True)
@@ -64,47 +59,7 @@ class Scored:
     gaps: tuple[tuple[str, str, str], ...] = ()  # what, why and the next step
 
 
-_Text = tuple[tuple[int, ...], int]  # the tokens fed, and how many at the end have logprobs
-
-
-def _passes(texts: Iterable[_Text], pads: bool) -> list[list[_Text]]:
-    """Each pass reads all weights. So texts of one length share one, and short ones do too."""
-    passes: list[list[_Text]] = []
-    for ids, last in sorted(texts, key=lambda text: (len(text[0]), text[1])):
-        latest = passes[-1] if passes else []
-        is_alike = all((len(other), own) == (len(ids), last) for other, own in latest)
-        if latest and (is_alike or (pads and (len(latest) + 1) * len(ids) <= _PADDED_TOKENS)):
-            latest.append((ids, last))
-        else:
-            passes.append([(ids, last)])
-    return passes
-
-
-def logits_of(
-    model: nn.Module,
-    device: torch.device,
-    trace: Trace,
-    kv_cache: KvCache | None = None,
-    tip: float = 0.0,
-    mixes_rows: bool = False,
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """For each sequence, `[generated tokens, vocabulary]`. With `tip`, a unit roundoff, an MoE's
-    near ties go the other way. With `mixes_rows`, padding would change how inputs are rounded.
-    """
-    owners: dict[_Text, list[int]] = {}
-    for index, s in enumerate(trace.manifest.sequences):
-        owners.setdefault(((*s.prompt_ids, *s.fed_ids[:-1]), len(s.fed_ids)), []).append(index)
-    # An MoE's experts may have a capacity, which depends on the size of the pass.
-    pads = not (mixes_rows or is_moe(model) or depends_on_pass_length(model))
-    for texts in _passes(owners, pads):
-        rows = prefill_rows(range(len(texts)), [ids for ids, _ in texts], 0, left=False)
-        skipped = min(len(ids) - last for ids, last in texts)
-        with plain_arithmetic(device), Selections(tip=tip) if tip else nullcontext():
-            stepper = Stepper(model, device, kv_cache, last=rows.shape[1] - skipped)
-            logits = stepper(Step(0, 0, {"decoder": rows})).float().cpu()
-        for own, (ids, last) in zip(logits, texts):
-            end = len(ids) - skipped
-            yield from ((index, own[end - last : end]) for index in owners[ids, last])
+Watch = Callable[[nn.Module], AbstractContextManager[object]]
 
 
 def _rms(gaps: torch.Tensor) -> torch.Tensor:
@@ -141,7 +96,7 @@ class _Tolerance:
 
 
 class _Judge:
-    def __init__(self, reference: Reference, side: SideName) -> None:
+    def __init__(self, reference: Reference, side: SideName, watch: Watch) -> None:
         self.reference, self.side = reference, side
         self.trace = trace = reference.traces[side]
         self.sequences = trace.manifest.sequences
@@ -157,18 +112,24 @@ class _Judge:
         self.groups: dict[Conditions, list[int]] = {}
         for index, sequence in enumerate(self.sequences):
             self.groups.setdefault(sequence.conditions, []).append(index)
-        self.exact = self.run(reference.model(side, torch.float32, exact=True))
+        exact = reference.model(side, torch.float32, exact=True)
+        with watch(exact.model):
+            self.exact = self.run(exact)
         if not self.exact.logprobs.isfinite().all():
             raise ArithmeticError("the checkpoint in float32 gives inf or NaN")
 
     def run(self, lazy: LazyModel, kv_cache: KvCache | None = None, tip: float = 0.0) -> _Run:
-        parts, mixes = {}, bool(lazy.mixes_rows)
-        for index, logits in logits_of(lazy.model, lazy.device, self.trace, kv_cache, tip, mixes):
-            chosen, best = torch.tensor(self.sequences[index].fed_ids)[:, None], logits.amax(-1)
-            parts[index] = (
-                logits.gather(1, self.ids[index]),
-                logits.log_softmax(-1).gather(1, self.ids[index]),
-                best - logits.gather(1, chosen)[:, 0],
+        parts, mixes, texts = {}, bool(lazy.mixes_rows), texts_of(self.trace)
+        for index, rows, logits in logits_of(lazy.model, lazy.device, texts, kv_cache, tip, mixes):
+            # A prompt's own tokens were not the side's choice, and stand here as -1.
+            fed = self.sequences[index].fed_ids
+            chosen = torch.tensor([*[-1] * (self.lengths[index] - len(fed)), *fed])[rows]
+            ids, best = self.ids[index][rows].to(logits.device), logits.amax(-1).cpu()
+            own = logits.gather(1, chosen.clamp(min=0)[:, None].to(logits.device))[:, 0].cpu()
+            parts[index, rows.start] = (
+                logits.gather(1, ids).cpu(),
+                logits.log_softmax(-1).gather(1, ids).cpu(),
+                (best - own) * (chosen >= 0),
                 best,
             )
         logits, logprobs, deficits, best = map(torch.cat, zip(*map(parts.get, sorted(parts))))
@@ -234,9 +195,12 @@ class _Judge:
         index = int(self.owners[row])
         return index, row - sum(self.lengths[:index])
 
+    def located(self, row: int) -> Finding:
+        index, token = self.place(row)
+        return at_row(self.trace, self.side, self.trace.logits[index], token, "arithmetic", "")
+
     def finding(self, row: int, truth: _Run, allowed: float, tolerance: _Tolerance) -> Finding:
-        (index, token), error = self.place(row), float(self.errors(truth)[row])
-        found = at_row(self.trace, self.side, self.trace.logits[index], token, "arithmetic", "")
+        found, error = self.located(row), float(self.errors(truth)[row])
         where = f"prompt {found.prompt}, position {found.position}, {found.phase}"
         if not math.isfinite(error):
             kind = "overflow" if tolerance.dtype == "float16" else "arithmetic"
@@ -283,6 +247,9 @@ class _Judge:
         if len(enough) > 1 and scored.outcomes.get(()):
             what = f"{finding.what}. It is right alone, and each of {listing(enough)} is enough"
             finding = finding.replace(what=f"{what} to make it wrong")
+        bad = {self.place(row)[0]: row for row in reversed(is_bad.nonzero()[:, 0].tolist())}
+        places = (self.located(row).place for row in sorted(bad.values()))
+        finding = finding.replace(places=(*filter(None, places),))
         return replace(scored, findings=[finding], first=self.place(row))
 
     def estimated(self, tolerance: _Tolerance, name: str, why: str, step: str) -> Scored:
@@ -420,5 +387,6 @@ class _Judge:
         return self.unless_quantised(scored, tolerance)
 
 
-def score_logprobs(reference: Reference, side: SideName) -> Scored:
-    return _Judge(reference, side).scored()
+def score_logprobs(reference: Reference, side: SideName, watch: Watch = nullcontext) -> Scored:
+    """`watch` is entered with the float32 model, for as long as that runs."""
+    return _Judge(reference, side, watch).scored()

@@ -36,6 +36,7 @@ class Generator:
         images: Images = no_images,
     ) -> None:
         self._through, self.images = through, images
+        self.last = 0  # with this, only so many positions of a pass get logits
         self.on_logits: Callable[[Step, torch.Tensor], None] | None = None
         self._model, self._kv_cache, self._device = model, kv_cache, input_device(model)
         config = getattr(model, "config", None)
@@ -53,7 +54,9 @@ class Generator:
         return type(self)(self._model, self._kv_cache, call, self.images)
 
     def _stepper(self) -> Callable[[Step], torch.Tensor]:
-        stepper = Stepper(self._model, self._device, self._kv_cache, self._through, self.images)
+        stepper = Stepper(
+            self._model, self._device, self._kv_cache, self._through, self.images, self.last
+        )
 
         def run(step: Step) -> torch.Tensor:
             logits = stepper(step)

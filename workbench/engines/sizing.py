@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shutil
+import tempfile
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from pathlib import Path
@@ -47,6 +48,11 @@ def trace_bytes(
     return tokens * per_token * item * task.repeats
 
 
+def room_for_a_trace(folder: Path | None = None) -> float:
+    free = shutil.disk_usage(folder or tempfile.gettempdir()).free
+    return min(free / _SIDES, limit_gib() * 2**30)
+
+
 def fitted(
     task: Task, config: Config, model: Mapping[str, object], sequences: Many[Sequence], folder: Path
 ) -> tuple[Task, list[str]]:
@@ -58,7 +64,7 @@ def fitted(
     if low >= longest:
         raise UsageError(f"only_tokens selects nothing: there are at most {longest} positions.")
     tokens = len(sequences) * min(longest, high - low + 1)
-    room = min(shutil.disk_usage(folder).free / _SIDES, limit_gib() * 2**30)
+    room = room_for_a_trace(folder)
     item, replicas = item_bytes(config, model), spec_of(config).replicas(config)
     needs = {
         level: trace_bytes(model, task, tokens, item, level, config.tp) * replicas

@@ -26,6 +26,7 @@ class Serving:
     plain: Mapping[str, str]  # the value of each that is not simply left out
     command: Callable[[Config], str]  # that starts its server
     bound: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # keys that go with another
+    can_sleep: Callable[[Config], bool] = lambda config: False
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Task:
     own_text: bool = True  # False: its text ends at the first token that differs from those fed
     # Sets of serving conditions, in place of the side's own. Capture takes one; logprobs, several.
     conditions: list[list[str]] | None = None
+    scored: int = 0  # for logprobs: how many of each prompt's own tokens, at its end, get them too
 
     @classmethod
     def following(cls, leader: Manifest, **options: Any) -> Task:

@@ -30,6 +30,7 @@ from workbench.engines.interventions import keep_in_fp32, replaced
 from workbench.engines.memory import pass_bytes
 from workbench.engines.passes import Passes
 from workbench.engines.replacement import from_checkpoint
+from workbench.engines.scoring import Scoring
 from workbench.engines.sizing import fitted
 from workbench.engines.stepping import input_device, kv_storage_dtype, restoring_rope
 from workbench.engines.task import Progress, Task
@@ -49,7 +50,7 @@ from workbench.recorder.generation import generation_of
 from workbench.recorder.modules import describe
 from workbench.recorder.sink import Sink
 from workbench.recorder.tokenizers import Tokenizer
-from workbench.trace.schema import TRAINING_MODE, Detail, Model
+from workbench.trace.schema import LOGPROBS, TRAINING_MODE, Detail, Model
 from workbench.trace.spool import Spool
 
 # Given a task and this model's dtype, attention and device: a reference to borrow modules from.
@@ -160,6 +161,9 @@ class TorchModel:
         with borrowed(self.model), ExitStack() as changes:
             self._intervene(task, changes)
             spool.note(labels=labels, **self._what_ran())
+            if task.level == LOGPROBS:
+                generator = self.generator(self.model, kv_cache, self.compiled)
+                return Scoring(generator, task, progress).record(sequences, self.tokenizer, spool)
             if task.level != "logits":
                 with torch.no_grad():
                     spool.note(weights=sketch_model(self.model))

@@ -24,3 +24,4 @@ class Investigation:
     reference: Reference | None
     replays: dict[SideName, Replay]
     evidence: Evidence
+    loudest: tuple[tuple[int, ...], ...] = ()  # the search's inputs with the largest values

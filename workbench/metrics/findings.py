@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, Record, enclosing
@@ -25,6 +25,14 @@ class Code(str, Enum):
     NO_ROUNDING = "no_rounding"  # the quantised weights are no rounding of the original
     FORMAT_TOO_COARSE = "format_too_coarse"  # every kernel is right, and the format costs too much
     CURE = "cure"  # the search for a cure
+
+
+class Where(NamedTuple):
+    """Where a fault first shows in one prompt."""
+
+    prompt: int
+    order: int  # of the record
+    position: int | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,11 @@ class Finding:
     explains: tuple[tuple[SideName, str], ...] = ()
     code: Code | None = None
     causes: tuple[str, ...] = ()  # the config's keys, or the slips, that reproduce it
+    places: tuple[Where, ...] = ()  # in each prompt that shows it, if that is known
+
+    @property
+    def place(self) -> Where | None:
+        return None if self.prompt is None else Where(self.prompt, self.order, self.position)
 
     @property
     def is_other_weights(self) -> bool:
@@ -109,8 +122,33 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
             how = f"; {first.why[0].lower()}{first.why[1:]}" if first.why else ""
             pattern = how if first.kind != "precision" else ""
             first = first.replace(kind="weights", why=f"{finding.why}{pattern}")
-        merged[first.side, first.module] = first.replace(damage=first.damage or finding.damage)
+        both = (*first.places, first.place, *finding.places, finding.place)
+        earliest = sorted(filter(None, both), key=lambda where: -where.order)
+        places = tuple(sorted({where.prompt: where for where in earliest}.values()))
+        damage = first.damage or finding.damage
+        merged[first.side, first.module] = first.replace(damage=damage, places=places)
     return list(merged.values())
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first fault of one prompt. A fault that belongs to no prompt has None."""
+
+    prompt: int | None
+    position: int | None
+    module: str | None
+    kind: str
+    side: SideName
+
+
+def failures_of(findings: Sequence[Finding]) -> list[Failure]:
+    """`findings` are ranked, and each prompt gets the first of them that shows in it."""
+    found: dict[int, Failure] = {}
+    for f in findings:
+        for prompt, _, position in filter(None, f.places or [f.place]):
+            found.setdefault(prompt, Failure(prompt, position, f.module, f.kind, f.side))
+    unplaced = [Failure(None, None, f.module, f.kind, f.side) for f in findings[:1]]
+    return [found[prompt] for prompt in sorted(found)] or unplaced
 
 
 def _precedence(f: Finding) -> tuple[float, ...]:

@@ -22,8 +22,8 @@ def _row(best: Best, width: int) -> list[float]:
 def record_logprobs(
     spool: Spool, sequences: Many[Sequence], best: Many[list[Best]], vocabulary: int
 ) -> None:
-    """`best` has, for each sequence, the candidates for each of its `fed_ids`. One step stands for
-    all of a sequence's passes.
+    """`best` has, for each sequence, the candidates for each of its `fed_ids`, and before them for
+    any of its prompt's last tokens. One step stands for all of a sequence's passes.
     """
     width = min(len(candidates) for own in best for candidates in own)
     for index, (sequence, own) in enumerate(zip(sequences, best)):
@@ -39,7 +39,7 @@ def record_logprobs(
             *(ROOT, 0, "out", TOP, 0, 0, None, "float32", tuple(values.shape), 0, ()),
             stream="decoder",
             axes=(0,),
-            window=(prompt - 1, count),
+            window=(count - len(own), count),
             form="top_logits",
             features=vocabulary,
         )

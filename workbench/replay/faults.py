@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from workbench.base.text import dtype_name, number, percent
 from workbench.metrics import tolerances as t
-from workbench.metrics.findings import Finding, at_module, at_row, span_of
+from workbench.metrics.findings import Finding, Where, at_module, at_row, span_of
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.replay import Replay
 from workbench.replay.results import ModuleResult
+from workbench.trace.reader import Trace
 
 _MEASURED = {
     "channel": " once its massive channels are scaled down",
@@ -57,7 +58,17 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
     else:
         what = f"turns its own input into an output that is {sizes}"
     finding = at_row(replay.trace, replay.side, record, row, "arithmetic", what)
-    return finding.replace(error=error)
+    return finding.replace(error=error, places=_places(replay.trace, errors))
+
+
+def _places(trace: Trace, errors: ModuleErrors) -> tuple[Where, ...]:
+    found: dict[int, Where] = {}
+    for measured in errors.measured:
+        record, rows = measured.record, trace.rows(measured.record)
+        for row in errors.wrong_rows(measured).tolist() if rows else ():
+            if rows and not rows.padding[row] and rows.prompt[row] not in found:
+                found[rows.prompt[row]] = Where(rows.prompt[row], record.order, rows.position[row])
+    return tuple(found.values())
 
 
 def _underflows(errors: ModuleErrors) -> bool:

@@ -18,12 +18,46 @@ from workbench.engines.task import Progress
 listener: ContextVar[Callable[[str, str, int, int], None] | None] = ContextVar(
     "listener", default=None
 )
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 _SETTLED_SECONDS = 1  # before a pace is worth telling
 _logged: set[tuple[str, str]] = set()
 
 
+class OutOfTimeError(BaseException):
+    """Like Ctrl-C, it is no failure of the model that was running."""
+
+
+@contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """Work that reports its progress ends at this `time.monotonic()`, by `OutOfTimeError`."""
+    token = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def time_left() -> float:
+    return _deadline.get() - time.monotonic()
+
+
+def check_time() -> None:
+    if time_left() < 0:
+        raise OutOfTimeError
+
+
 @contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
+    def report(stage: str, done: int, total: int) -> None:
+        check_time()
+        show(stage, done, total)
+
+    with _display(title) as show:
+        yield report
+
+
+@contextmanager
+def _display(title: str) -> Iterator[Progress]:
     """A bar in a terminal or a notebook, and a line for each stage in a log. A stage that
     is over within a second gets no bar, and TQDM_DISABLE=1 silences all.
     """

@@ -24,6 +24,7 @@ _TO_TEST = (
     "Plants take in carbon dioxide through their leaves, and with the energy of sunlight they make",
     "She asked the driver whether the last bus to the airport had already left, and he said that",
 )
+PASSAGES = (*_TO_SEARCH, *_TO_TEST)
 
 
 @dataclass(frozen=True)

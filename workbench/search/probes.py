@@ -21,7 +21,7 @@ _JUDGED = 128  # tokens that a server is asked for under each condition, over al
 _PERIOD = 8  # so that n-gram speculation finds a draft
 
 
-def _tokenizer(side: Side) -> Tokenizer | None:
+def tokenizer_of(side: Side) -> Tokenizer | None:
     if side.tokenizer is not None or side.checkpoint is None:
         return load_tokenizer(side.tokenizer) if isinstance(side.tokenizer, str) else side.tokenizer
     found, revision = tokenizer_in(side.checkpoint.folder), side.checkpoint.revision
@@ -34,7 +34,7 @@ def probe_prompts(side: Side, given: list[Prompt], new_tokens: int) -> list[Prom
     else:
         assert side.checkpoint is not None
         model = read_json(side.checkpoint.folder / "config.json")
-    tokenizer = _tokenizer(side)
+    tokenizer = tokenizer_of(side)
     limits = (context_length(model), side.config.engine_arguments().get("max_model_len"))
     room = [limit - new_tokens for limit in limits if type(limit) is int and limit > 0]
     most, vocabulary = max(1, min([_LONG, *room])), dimension(model, "vocabulary") or 100

@@ -6,11 +6,15 @@ into one verdict.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from pathlib import Path
 
+from workbench.base.errors import UsageError
+from workbench.base.files import PathLike, write_text
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, printable
 from workbench.config.conditions import Conditions, in_order
@@ -46,10 +50,22 @@ class Triage:
     conditions: Conditions = ()
     working: str | None = None
     stopped: str | None = None
+    prompts: tuple[list[int], ...] | None = None  # the failing input that the search found
+    new_tokens: int | None = None  # and how many tokens it has to generate
+
+    def write_prompts(self, path: PathLike) -> Path:
+        """Save the failing input, for `--prompts` or `read_prompts`."""
+        if not self.prompts:
+            raise UsageError("The search found no failing input, so there is none to write.")
+        lines = (json.dumps({"prompt_token_ids": ids}) for ids in self.prompts)
+        return write_text(path, "\n".join(lines) + "\n")
 
     def __str__(self) -> str:
-        lines = [f"Triage took {count(len(self.starts), 'engine start')}:"]
+        lines = [f"Triage took {count(len(self.starts), 'engine start')}:"] * bool(self.starts)
         lines += [f"  {start.outcome}: {start.command}" for start in self.starts]
+        if self.prompts and self.new_tokens:
+            size = f"{count(sum(map(len, self.prompts)), 'token')}, and {self.new_tokens:,} new"
+            lines += [f"Shortest failing input: {size}."]
         if self.failing:
             under = f", under {listing(self.conditions)}" if self.conditions else ""
             lines += [f"Smallest failing command{' so far' * bool(self.stopped)}{under}:"]
@@ -124,7 +140,7 @@ class Search:
             crash = audit and f"capture failed ({audit.seen.b.manifest.outcome.error})"
             why = crash or f"triage stopped before it captured them, as {self._stopped()}"
             gap = Gap("the modules of B", why, "Run `workbench audit` on this side.")
-            return _on(_with_gaps(logprobs, [gap]), run)
+            return _on(with_gaps(logprobs, [gap]), run)
         changes = _differences(run.side.config, captured.side.config)
         if fault_of(logprobs) and not audit.evidence.findings:
             where = f"With {quoted(changes)}" if changes else "Under hooks"
@@ -136,7 +152,7 @@ class Search:
             why = f"only their logprobs were judged, and the modules with {quoted(changes)}"
             step = "Hooks cannot run otherwise."
             gaps = [gap for gap in logprobs.evidence.gaps if gap.matters]
-            audit = _with_gaps(audit, [*gaps, Gap("B's own settings", why, step, False)])
+            audit = with_gaps(audit, [*gaps, Gap("B's own settings", why, step, False)])
         return _on(audit, captured)
 
     def _with_trigger(self, evidence: Evidence) -> Evidence:
@@ -158,10 +174,13 @@ class Search:
     def _record(self, smallest: Run) -> Triage:
         causes = self._reduction.causes if self._reduction else []
         return Triage(
-            tuple(Start(_command(run), _outcome(run)) for run in self._starts.runs.values()),
-            _command(smallest) if smallest.fault else None,
+            tuple(
+                Start(command_of(run.side.config), _outcome(run))
+                for run in self._starts.runs.values()
+            ),
+            command_of(smallest.side.config) if smallest.fault else None,
             smallest.conditions,
-            _command(causes[0].working) if causes else None,
+            command_of(causes[0].working.side.config) if causes else None,
             self._stopped(),
         )
 
@@ -170,7 +189,7 @@ def _on(case: Investigation, run: Run) -> Investigation:
     return replace(case, sides={**case.sides, "b": run.as_it_fails})
 
 
-def _with_gaps(case: Investigation, more: Sequence[Gap]) -> Investigation:
+def with_gaps(case: Investigation, more: Sequence[Gap]) -> Investigation:
     """A gap that matters takes the place of one on the same subject that does not."""
     evidence = case.evidence
     every = sorted(dict.fromkeys([*evidence.gaps, *more]), key=lambda gap: not gap.matters)
@@ -225,8 +244,8 @@ def _proof(config: Config, causes: Sequence[Cause], is_cured: bool) -> str:
     return f"{change[0].upper()}{change[1:]} {claim}."
 
 
-def _command(run: Run) -> str:
-    safe = Config.from_pairs(list(_safe_pairs(run.side.config).items()))
+def command_of(config: Config) -> str:
+    safe = Config.from_pairs(list(_safe_pairs(config).items()))
     serving = spec_of(safe).serving
     return printable(serving.command(safe) if serving else str(safe))
 

@@ -315,6 +315,8 @@ class Detail:
     interventions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     gaps: tuple[tuple[str, str, str], ...] = ()  # that the engine met: what, why and the next step
     compiled: bool = False  # of compiled code, only the matmuls were recorded
+    # In tokens, as the engine tells them: the longest `context`, and where else it cuts a text.
+    limits: dict[str, int] = field(default_factory=dict)
     next_step: str | None = None  # after logprobs: what would record its modules
 
 

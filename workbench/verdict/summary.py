@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from workbench.base.text import count, listing, module_name, number, percent
 from workbench.metrics.dtypes import compute_dtype
-from workbench.metrics.findings import Finding, SideName
+from workbench.metrics.findings import Finding, SideName, failures_of
 from workbench.metrics.jumps import may_be_a_convention
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import is_lossy_by_choice
@@ -131,6 +131,17 @@ def _failed(seen: Observation, sides: list[SideName]) -> Verdict:
     )
 
 
+def _failing_prompts(seen: Observation, evidence: Evidence) -> str:
+    """A side that gave only logprobs has each prompt several times."""
+    failing, total = failures_of(evidence.findings), len(seen.b.manifest.sequences)
+    if len(failing) < 2 or seen.has_logprobs:
+        return ""
+    if len(failing) == total:
+        return f" All {total:,} prompts go wrong."
+    numbers = listing([failure.prompt for failure in failing], 5)
+    return f" Of {total:,} prompts, {len(failing):,} go wrong ({numbers})."
+
+
 def _defect(seen: Observation, evidence: Evidence) -> Verdict:
     first = evidence.findings[0]
     alike = (
@@ -141,7 +152,7 @@ def _defect(seen: Observation, evidence: Evidence) -> Verdict:
     side = None if first.doubted else "both" if len({f.side for f in alike}) > 1 else first.side
     summary = statement(seen, first)
     if first.kind != "inputs":
-        summary += f" {_harm_sentence(seen)}"
+        summary += f"{_failing_prompts(seen, evidence)} {_harm_sentence(seen)}"
     elif side == "both":
         summary += " Mend that first: neither side is answering the question that was asked."
     else:
@@ -176,7 +187,7 @@ def _unproved(seen: Observation, evidence: Evidence) -> Verdict:
 def _reach(seen: Observation, evidence: Evidence) -> str:
     if seen.b.manifest.model.output == "example":
         return "Tested on the given inputs only."
-    return f"Tested on {evidence.tested}."
+    return f"Tested on {evidence.tested}.{evidence.tested.beyond()}"
 
 
 def _agreement(seen: Observation, evidence: Evidence) -> Verdict:

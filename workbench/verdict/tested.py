@@ -17,6 +17,20 @@ class Tested:
     context_length: int  # the most tokens that the model had read when it made a prediction
     generated_length: int  # the most tokens generated for one prompt
     conditions: Conditions = ()  # the serving conditions that some request of B met
+    # The rest is set by a search for a failing input.
+    audited_length: int | None = None  # in longer contexts, only the logprobs were judged
+    vocabulary: tuple[int, int] = (0, 0)  # the tokens that were swept, and all of them
+    experts: tuple[int, int] = (0, 0)  # over all layers: those that got a token, and all of them
+    cut_off: tuple[str, ...] = ()  # what it did not get to, each with the reason
+
+    def beyond(self) -> str:
+        """Sentences on the search, each after a space."""
+        shares = ((self.vocabulary, "tokens of the vocabulary"), (self.experts, "experts"))
+        reached = [f"{some:,} of {every:,} {what}" for (some, every), what in shares if some]
+        text = f" The search reached {listing(reached)}." if reached else ""
+        if self.audited_length and self.audited_length < self.context_length:
+            text += f" Past {count(self.audited_length, 'token')}, only logprobs were judged."
+        return text + f" Not reached: {'; '.join(self.cut_off)}." * bool(self.cut_off)
 
     def __str__(self) -> str:
         parts = [

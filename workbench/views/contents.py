@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from workbench.config.conditions import Conditions
 from workbench.config.paste import GAP, as_pasted
-from workbench.metrics.findings import Check, Finding, SideName
+from workbench.metrics.findings import Check, Failure, Finding, SideName, failures_of
 from workbench.metrics.harm import Harm
 from workbench.metrics.question import Setting, quantisation
 from workbench.search.triage import Triage
@@ -65,6 +65,7 @@ class Contents:
     repeat: Repeat
     triage: Triage | None
     cure: CureSearch | None
+    failures: Sequence[Failure]
     texts: Sequence[wording.Text] = ()
     guilty_prompt: int = 0
     redacted: bool = False
@@ -106,6 +107,7 @@ def contents(comparison: Comparison) -> Contents:
         repeat=comparison.repeat,
         triage=comparison.triage,
         cure=comparison.cure,
+        failures=failures_of(evidence.findings),
         texts=wording.telling_texts(comparison),
         guilty_prompt=comparison.guilty_prompt,
     )

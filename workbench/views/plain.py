@@ -11,6 +11,7 @@ from workbench import __version__
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, printable, strict_json
 from workbench.metrics.dtypes import compute_dtype
+from workbench.metrics.findings import failures_of
 from workbench.metrics.ranges import Ranges
 from workbench.trace.reader import Trace
 from workbench.views import wording
@@ -69,7 +70,8 @@ def as_json(comparison: Comparison) -> str:
         "workbench": __version__,
         "verdict": asdict(comparison.verdict),
         "tested": asdict(evidence.tested),
-        "findings": [asdict(finding) for finding in evidence.findings],
+        "findings": [asdict(finding.replace(places=())) for finding in evidence.findings],
+        "failures": [asdict(failure) for failure in failures_of(evidence.findings)],
         "gaps": [asdict(gap) for gap in evidence.gaps],
         "harm": asdict(seen.harm) if seen.harm else None,
         "overflows": [asdict(op) for op in evidence.overflows],
@@ -103,7 +105,7 @@ def as_json(comparison: Comparison) -> str:
 def redacted_json(shown: Contents) -> str:
     """It has the keys of `as_json`, but `logprobs` has an entry for each set of conditions."""
     keys = """verdict tested findings gaps harm overflows fp16_overflows unrepeatable checks notes
-        settings logprobs outcomes names triage cure texts"""
+        settings logprobs outcomes names triage cure texts failures"""
     document = {
         "workbench": __version__,
         "redacted": NOTICE,

@@ -18,7 +18,7 @@ import numpy as np
 
 from workbench.base.privacy import REMOVED
 from workbench.config.paste.reading import read_paste
-from workbench.metrics.findings import SIDES, Check, Finding
+from workbench.metrics.findings import SIDES, Check, Failure, Finding
 from workbench.metrics.harm import Harm
 from workbench.metrics.question import Setting
 from workbench.search.keep_lists import as_python
@@ -52,14 +52,16 @@ NOTICE = (
 _LISTED: dict[type, str] = {
     Contents: """verdict tested model sides harm findings others unrepeatable gaps checks notes
         overflows fp16_overflows cost logprobs only_logprobs estimated profile rows names settings
-        unapplied configs quantisation outcomes repeat triage cure""",
+        unapplied configs quantisation outcomes repeat triage cure failures""",
     Verdict: """status summary side module layer prompt position phase rank kind labels trigger
         own_module""",
-    Tested: "prompts context_length generated_length conditions",
+    Tested: """prompts context_length generated_length conditions audited_length vocabulary experts
+        cut_off""",
     Harm: """tokens kl kl_decode top1 perplexity_a perplexity_b nonfinite_a nonfinite_b looping_a
         looping_b same_text kl_worst worst_prompt worst_phase estimated error error_worst""",
     Finding: """side module kind what why layer prompt position phase rank birth error doubted
         causes""",
+    Failure: "prompt position module kind side",
     Gap: "subject why next_step matters",
     Check: "name ran detail",
     Operation: "module name dtype max_abs nonfinite source code born true_max_abs",
@@ -71,7 +73,7 @@ _LISTED: dict[type, str] = {
     Outcome: "status stage error traceback module rank",
     Repeat: "verb sides model prompts options note",
     Variable: "name",
-    Triage: "starts failing conditions working stopped",
+    Triage: "starts failing conditions working stopped new_tokens",
     Start: "command outcome",
     CureSearch: "before trials loads untried obstacle",
     Trial: "change cured harm recipe error side settings kept",

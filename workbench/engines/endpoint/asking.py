@@ -50,7 +50,7 @@ class Asking:
             reply = self._completions.generate(ids, self._tokens, salt, PREFIX_CACHE in meant)
         except ServerError as error:
             under = f" That was under {listing(meant)}, and alone it had answered."
-            raise ServerError(f"{error}{under * bool(meant)}") from None
+            raise type(error)(f"{error}{under * bool(meant)}") from None
         return Answer(prompt, ids, meant, reply)
 
     def _step(self) -> None:
@@ -83,6 +83,16 @@ class Asking:
             pool.shutdown(wait=False, cancel_futures=True)
         self.turned_away += self._client.turned_away - before
         return [answer for own in answers for answer in own]
+
+    def once(self, prompts: list[Ids], together: bool) -> list[Answer]:
+        self._total += len(prompts)
+        if together and len(prompts) > 1:
+            return self._together(prompts, [(BATCHING,)])[: len(prompts)]
+        answers = []
+        for index, ids in enumerate(prompts):
+            self._step()
+            answers.append(self._one(index, ids, (), new_salt()))
+        return answers
 
     def as_given(self, prompts: list[Ids]) -> list[Answer]:
         self._total += len(prompts) + len([*_groups(len(prompts))])

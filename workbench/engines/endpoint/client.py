@@ -42,6 +42,10 @@ class RefusedError(ServerError):
     """It lacks this route or does not take this request, and may take another."""
 
 
+class BusyError(ServerError):
+    """It has no time for this request."""
+
+
 class NotFiniteError(ServerError):
     """Its reply held an inf or a NaN, which it could not write as JSON."""
 
@@ -124,7 +128,7 @@ class Client:
             wait = _wait_asked(headers.get("Retry-After"), attempt)
             if attempt == _RETRIES or wait > _LONGEST_WAIT:
                 how = f"asks for a wait of {wait:.0f} s" if wait > _LONGEST_WAIT else "stays so"
-                raise ServerError(
+                raise BusyError(
                     f"{url} is busy (HTTP {status}: {self._said(raw)}), and {how}. "
                     "Try later, or with fewer prompts."
                 )
@@ -148,7 +152,7 @@ class Client:
         except (OSError, HTTPException, UnicodeError) as error:
             cause = getattr(error, "reason", None) or error
             if isinstance(cause, TimeoutError):
-                raise ServerError(
+                raise BusyError(
                     f"{url} timed out, with no answer in {self._timeout:g} s. "
                     f"Raise {TIMEOUT_VARIABLE} if it is only slow."
                 ) from None

@@ -93,7 +93,9 @@ class EndpointEngine:
             self._record(sequences, task, spool, progress)
         except ServerError as error:
             stage: Any = "runtime" if self.loaded else "load"
-            raise EngineError(Outcome("failed", stage, str(error))) from None
+            raise EngineError(
+                Outcome("failed", stage, str(error), exception=type(error).__name__)
+            ) from None
 
     def _with_stated(self, precision: Precision) -> Precision:
         return with_stated(precision, self.config, bool(self._stored.get("quantization_config")))
@@ -135,7 +137,10 @@ class EndpointEngine:
         labels, prompts = [precision.label()], [s.prompt_ids for s in sequences]
         completions = Completions(self._client, served, self._vocabulary, self._tokenizer)
         asking = Asking(self._client, completions, new_tokens, progress)
-        asked = asking.as_given(prompts)
+        if task.conditions is None:
+            asked = asking.as_given(prompts)
+        else:  # a search asks each of its prompts once
+            asked = asking.once(prompts, BATCHING in task.conditions[0])
         if asked[0].may_be_cached and not task.follow:
             labels.append(
                 f"its prefix cache cannot be kept out, so from prompt {len(asked)} on, each was "
@@ -146,6 +151,7 @@ class EndpointEngine:
         # Last, since it may take a completion, which would fill the prefix cache.
         tokenising = Tokenising(self._client, served["id"], completions.dialect.takes_extensions)
         sequences = [tokenising.as_served(sequence) for sequence in sequences]
+        context = served.get("max_model_len")
         answered = [self._answered(sequences[answer.prompt], answer) for answer in asked]
         if not completions.dialect.takes_extensions:
             labels.append(
@@ -171,7 +177,11 @@ class EndpointEngine:
             effective=self._effective(precision),
             environment={name: self._client.quoted(value) for name, value in about.items()},
             detail=Detail(
-                LOGPROBS, new_tokens, gaps=gaps, next_step=self._next_step(served, precision)
+                LOGPROBS,
+                new_tokens,
+                gaps=gaps,
+                next_step=self._next_step(served, precision),
+                limits={"context": context} if type(context) is int and context > 0 else {},
             ),
         )
         record_logprobs(spool, answered, [a.reply.best for a in asked], self._vocabulary.size)

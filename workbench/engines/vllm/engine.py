@@ -228,7 +228,9 @@ class VllmEngine:
         drafts = self._launch.call("drafts")[0]
         run = unapplied.describe_run(self._launch.llm, met, drafts, self._checkpoint.folder)
         idle = unapplied.find(self.config, run)
-        return dataclasses.replace(task.detail(), unapplied=idle)
+        return dataclasses.replace(
+            task.detail(), unapplied=idle, limits=serving.limits(self._launch.llm)
+        )
 
     def _probe(
         self, task: Task, spool: Spool, progress: Progress, asked: list[Sequence], labels: list[str]
@@ -240,7 +242,7 @@ class VllmEngine:
             progress("serving", number, len(sets))
             spool.note(effective={"conditions": "+".join(conditions)})  # in case it crashes here
             answers = serving.serve(
-                self._launch.llm, self._asked(asked), task.new_tokens, conditions
+                self._launch.llm, self._asked(asked), task.new_tokens, conditions, task.scored
             )
             sequences += [self._answered(s, a, a.ids) for s, a in zip(asked, answers)]
             best += [answer.best for answer in answers]
@@ -307,7 +309,7 @@ class VllmEngine:
             made, pixels = images.inputs(chat, self._processor), str(launch.scratch / "images")
             save_file({name: tensor.contiguous().clone() for name, tensor in made.items()}, pixels)
         launch.call("start", requests=requests, first_step=step, run=run, images=pixels)
-        serving.serve_group(launch.llm, group, task.new_tokens, conditions, scored=False)
+        serving.serve_group(launch.llm, group, task.new_tokens, conditions, scored=None)
         # Only a rank that has the logits has scored the tokens.
         done = max(launch.call("finish"), key=lambda rank: len(rank["requests"][0]["gaps"]))
         return [Request(**fields) for fields in done["requests"]], done["last_step"] + 1

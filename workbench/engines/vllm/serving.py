@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -17,7 +17,14 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from workbench.config.conditions import BATCHING, CHUNKED_PREFILL, PREFIX_CACHE, in_order, wave
+from workbench.config.conditions import (
+    BATCHING,
+    CHUNKED_PREFILL,
+    PREEMPTION,
+    PREFIX_CACHE,
+    in_order,
+    wave,
+)
 from workbench.engines import images
 from workbench.engines.common.serving import (
     CANDIDATES,
@@ -27,7 +34,7 @@ from workbench.engines.common.serving import (
     prefixes,
     serve_in_groups,
 )
-from workbench.engines.vllm import internals, lora, standins
+from workbench.engines.vllm import internals, lora, standins, states
 from workbench.engines.vllm.failures import first_failure, save_failure
 
 TAG = "workbench"  # among a request's extra arguments: the number of its prompt
@@ -58,16 +65,26 @@ def _budget(llm: Any, group: list[Asked], chunked: bool) -> Iterator[int]:
         yield min(chunk, own)
 
 
-def _run(llm: Any, group: list[Asked], salt: str, tokens: int, scored: bool) -> list[Any]:
+def _run(
+    llm: Any,
+    group: list[Asked],
+    salt: str,
+    tokens: int,
+    scored: int | None,
+    on_step: Callable[[int], object] = lambda step: None,
+) -> list[Any]:
     """vLLM's outputs. Only a request with the same salt and prompt can hit what another cached."""
     from vllm import SamplingParams
 
     engine, most, done = llm.llm_engine, llm.model_config.max_logprobs, dict[int, Any]()
+    width = CANDIDATES if most < 0 else min(CANDIDATES, most)
     waiting = [(wave(n, len(group)), asked) for n, asked in enumerate(group)]
     for step in count():
+        on_step(step)
         for asked in (asked for arrival, asked in waiting if arrival == step):
             greedy = SamplingParams(
-                logprobs=(CANDIDATES if most < 0 else min(CANDIDATES, most)) if scored else None,
+                logprobs=None if scored is None else width,
+                prompt_logprobs=width if scored else None,
                 temperature=0,
                 max_tokens=tokens,
                 ignore_eos=True,
@@ -88,43 +105,52 @@ def _run(llm: Any, group: list[Asked], salt: str, tokens: int, scored: bool) -> 
 
 
 def serve_group(
-    llm: Any, group: list[Asked], new_tokens: int, conditions: Sequence[str], scored: bool = True
+    llm: Any, group: list[Asked], new_tokens: int, conditions: Sequence[str], scored: int | None = 0
 ) -> list[Answer]:
-    """For each prompt, the greedy tokens and the best candidates for each."""
+    """For each prompt, the greedy tokens and the best candidates for each. So many of its own last
+    tokens are `scored` too. With None, no token is.
+    """
     config, salt = llm.llm_engine.vllm_config, uuid.uuid4().hex
     caches = PREFIX_CACHE in conditions and config.cache_config.enable_prefix_caching
+    reached = states.before_requests(llm, conditions)
+
+    def on_step(step: int) -> None:
+        if step == states.PREEMPTED_AT and PREEMPTION in conditions:
+            reached.update(states.preempt(llm))
+
     with _budget(llm, group, CHUNKED_PREFILL in conditions and not group[0].chat) as budget:
-        _run(
-            llm,
-            prefixes(group, config.cache_config.block_size) if caches else [],
-            salt,
-            1,
-            scored=False,
-        )
-        outputs = _run(llm, group, salt, max(new_tokens, 1), scored)
-    answers = []
+        _run(llm, prefixes(group, config.cache_config.block_size) if caches else [], salt, 1, None)
+        outputs = _run(llm, group, salt, max(new_tokens, 1), scored, on_step)
+    met = {
+        BATCHING: min(len(group), config.scheduler_config.max_num_seqs) > 1,
+        PREFIX_CACHE: any(output.num_cached_tokens for output in outputs),
+        CHUNKED_PREFILL: any(len(output.prompt_token_ids) > budget for output in outputs),
+    }
+    answers, names = [], in_order([*reached, *(name for name in met if met[name])])
     for output in outputs:
-        text, ids, cached = (
-            output.outputs[0],
-            output.prompt_token_ids,
-            output.num_cached_tokens or 0,
-        )
-        best = [[(token, p.logprob) for token, p in top.items()] for top in text.logprobs or ()]
-        met = {
-            BATCHING: min(len(group), config.scheduler_config.max_num_seqs) > 1,
-            PREFIX_CACHE: any(other.num_cached_tokens for other in outputs),
-            CHUNKED_PREFILL: any(len(other.prompt_token_ids) > budget for other in outputs),
-        }
-        names = in_order([name for name in met if met[name]])
-        answers.append(Answer(list(ids), list(text.token_ids)[:new_tokens], best, cached, names))
+        text, ids = output.outputs[0], list(output.prompt_token_ids)
+        tops = [*list(output.prompt_logprobs)[1:][-scored:]] if scored else []
+        tops += text.logprobs or ()
+        best = [[(token, p.logprob) for token, p in top.items()] for top in tops]
+        cached = output.num_cached_tokens or 0
+        answers.append(Answer(ids, list(text.token_ids)[:new_tokens], best, cached, names))
     return answers
 
 
+def limits(llm: Any) -> dict[str, int]:
+    config = llm.llm_engine.vllm_config
+    return {
+        "context": config.model_config.max_model_len,
+        "block": config.cache_config.block_size,
+        "step": config.scheduler_config.max_num_batched_tokens,
+    }
+
+
 def serve(
-    llm: Any, prompts: list[Asked], new_tokens: int, conditions: Sequence[str]
+    llm: Any, prompts: list[Asked], new_tokens: int, conditions: Sequence[str], scored: int = 0
 ) -> list[Answer]:
     return serve_in_groups(
-        prompts, conditions, lambda group: serve_group(llm, group, new_tokens, conditions)
+        prompts, conditions, lambda group: serve_group(llm, group, new_tokens, conditions, scored)
     )
 
 

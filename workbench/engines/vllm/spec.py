@@ -85,6 +85,7 @@ SPEC = Spec(
         {"compile": OFF, "cuda_graphs": OFF},
         reductions.command,
         reductions.BOUND,
+        lambda config: config.engine_arguments().get("enable_sleep_mode") is True,
     ),
     applies_adapters=True,
     compiles=True,

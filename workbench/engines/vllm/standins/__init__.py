@@ -39,7 +39,10 @@ def prepare() -> None:
     recurrent.prepare()
 
     from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
 
+    # A CPU's weights stay where they are, and the scheduler still sleeps and wakes.
+    type(current_platform).is_sleep_mode_available = lambda *platform: True
     # vLLM imports a model's class in a new interpreter, only so as not to start CUDA in this one.
     registry._run_in_subprocess = lambda inspect: inspect()
 

@@ -1,0 +1,1 @@
+"""Search for an input on which a side fails, and shrink it."""
