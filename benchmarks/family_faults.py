@@ -38,7 +38,10 @@ def scaled_linear(model: Any, undo: ExitStack) -> list[float] | None:
 
     linear = _from_layer_on(model, lambda m: isinstance(m, RowParallelLinear))
     # vLLM's transformers backend shards only the models that have a plan for it.
-    linear = linear or _from_layer_on(model, lambda m: isinstance(m, LinearBase))
+    # A router's linears may be fused into one kernel, which calls no hook.
+    linear = linear or _from_layer_on(
+        model, lambda m: isinstance(m, LinearBase) and "router" not in m.prefix
+    )
     undo.callback(linear.register_forward_hook(scale, prepend=True).remove)
     return signature(linear.weight)
 

@@ -44,6 +44,15 @@ _SERVE_WIDER = "Serve the same conversion as F16, and audit that."
 
 
 @dataclass(frozen=True)
+class Tolerance:
+    rounding: str
+    dtype: str
+    median: float  # the reference's own error under that rounding, for the median token
+    worst: float
+    margin: float = t.MARGIN  # for the median token
+
+
+@dataclass(frozen=True)
 class Scored:
     findings: list[Finding]  # the first bad token, if there is one
     trigger: Conditions  # each was in every wrong run, and the same prompt was right without it
@@ -57,6 +66,7 @@ class Scored:
     rounding: str = "rounding"  # what `allowed` allows for
     quantised: bool = False  # `allowed` allows for weights that are coarser than the checkpoint's
     gaps: tuple[tuple[str, str, str], ...] = ()  # what, why and the next step
+    tolerance: Tolerance | None = None
 
 
 Watch = Callable[[nn.Module], AbstractContextManager[object]]
@@ -84,15 +94,6 @@ class _Run:
     logprobs: torch.Tensor
     deficits: torch.Tensor  # `[tokens]`: of the token that the side chose, below the best
     scale: float  # the largest of the best logits
-
-
-@dataclass(frozen=True)
-class _Tolerance:
-    rounding: str
-    dtype: str
-    median: float  # the reference's own error under that rounding, for the median token
-    worst: float
-    margin: float = t.MARGIN  # for the median token
 
 
 class _Judge:
@@ -149,7 +150,7 @@ class _Judge:
         truth: _Run | None = None,
         kv_cache: KvCache | None = None,
         weights_only: bool = False,
-    ) -> _Tolerance:
+    ) -> Tolerance:
         reference, side, centre = self.reference, self.side, truth or self.exact
         if self.precision.bits_per_weight and dtype == "bfloat16" and emulation is None:
             own = self.tolerance("float32", BF16_FILE, truth, kv_cache)
@@ -177,7 +178,7 @@ class _Judge:
         )
         if not math.isfinite(worst):
             raise ArithmeticError(f"the reference in {dtype} gives inf or NaN")
-        return _Tolerance(f"{dtype} rounding", dtype, median, worst)
+        return Tolerance(f"{dtype} rounding", dtype, median, worst)
 
     def roundoff(self, dtype: str) -> float:
         return roundoff(self.trace) if dtype == compute_dtype(self.trace) else unit_roundoff(dtype)
@@ -199,7 +200,7 @@ class _Judge:
         index, token = self.place(row)
         return at_row(self.trace, self.side, self.trace.logits[index], token, "arithmetic", "")
 
-    def finding(self, row: int, truth: _Run, allowed: float, tolerance: _Tolerance) -> Finding:
+    def finding(self, row: int, truth: _Run, allowed: float, tolerance: Tolerance) -> Finding:
         found, error = self.located(row), float(self.errors(truth)[row])
         where = f"prompt {found.prompt}, position {found.position}, {found.phase}"
         if not math.isfinite(error):
@@ -215,10 +216,12 @@ class _Judge:
         what += f", where {tolerance.rounding} allows {number(allowed)} ({where})"
         return found.replace(module=None, what=what)
 
-    def held_to(self, tolerance: _Tolerance, truth: _Run | None = None) -> Scored:
+    def held_to(self, tolerance: Tolerance, truth: _Run | None = None) -> Scored:
         truth = truth or self.exact
         errors, usual = self.errors(truth), tolerance.margin * tolerance.median
-        allowed = t.MARGIN * self.ties(tolerance.dtype).clamp(min=tolerance.worst)
+        allowed = torch.full_like(errors, t.MARGIN * tolerance.worst)
+        if ((errors > allowed) | (truth.deficits > 2 * allowed)).any():
+            allowed = allowed.maximum(t.MARGIN * self.ties(tolerance.dtype))
         is_bad = (errors > allowed) | (truth.deficits > 2 * allowed)
         firsts: dict[Conditions, int] = {}
         for conditions, members in self.groups.items():
@@ -238,6 +241,7 @@ class _Judge:
             tuple(tuple(own.tolist()) for own in errors.split(self.lengths)),
             met,
             rounding=tolerance.rounding,
+            tolerance=tolerance,
         )
         if not firsts:
             return scored
@@ -252,7 +256,7 @@ class _Judge:
         finding = finding.replace(places=(*filter(None, places),))
         return replace(scored, findings=[finding], first=self.place(row))
 
-    def estimated(self, tolerance: _Tolerance, name: str, why: str, step: str) -> Scored:
+    def estimated(self, tolerance: Tolerance, name: str, why: str, step: str) -> Scored:
         """Other weights of about the same precision can accuse the side, and cannot clear it."""
         rounding = f"an estimate for {name}"
         scored = self.held_to(replace(tolerance, rounding=rounding, margin=t.ESTIMATE_MARGIN))
@@ -302,7 +306,7 @@ class _Judge:
         tolerance = self.tolerance("bfloat16", coarsest.running)
         return self.estimated(tolerance, f"{coarsest.layers:.2g}-bit weights", why, _SERVE_WIDER)
 
-    def is_off_throughout(self, tolerance: _Tolerance) -> bool:
+    def is_off_throughout(self, tolerance: Tolerance) -> bool:
         """Quantised weights move every answer, from its first token on."""
         errors, starts = self.errors(self.exact), torch.tensor([0, *self.lengths[:-1]]).cumsum(0)
         parts = [errors[starts], *errors.split(self.lengths)]
@@ -310,7 +314,7 @@ class _Judge:
             self.least_median(self.exact) > t.ESTIMATE_MARGIN * tolerance.median
         )
 
-    def is_bf16_file(self, coarse: _Tolerance) -> bool:
+    def is_bf16_file(self, coarse: Tolerance) -> bool:
         """A BF16 file's error is close to its emulation's, so it needs none of the usual margin."""
         errors, margin = self.errors(self.exact), t.ESTIMATE_MARGIN
         is_close = (
@@ -318,7 +322,7 @@ class _Judge:
         )
         return bool(self.precision.bits_per_weight and is_close)
 
-    def is_scatter(self, fine: _Tolerance) -> bool:
+    def is_scatter(self, fine: Tolerance) -> bool:
         """Whether the side is coarser than `fine` under all conditions, and differs from itself by
         about as much as from the reference. A wrong weight or setting moves all answers alike.
         """
@@ -333,7 +337,7 @@ class _Judge:
         is_coarser = self.least_median(self.exact) > t.ESTIMATE_MARGIN * fine.median
         return is_coarser and most > t.SCATTER * float(self.errors(self.exact).max())
 
-    def unless_quantised(self, scored: Scored, tolerance: _Tolerance) -> Scored:
+    def unless_quantised(self, scored: Scored, tolerance: Tolerance) -> Scored:
         """A side is not accused of what a common quantisation that it would not tell of can do."""
         dtype, precision = tolerance.dtype, self.precision
         if not (scored.findings and self.is_off_throughout(tolerance)):
@@ -350,7 +354,7 @@ class _Judge:
             return scored
         return scored if excused.findings else excused
 
-    def of_its_kernels(self, dtype: str) -> _Tolerance:
+    def of_its_kernels(self, dtype: str) -> Tolerance:
         """A format may round its inputs, and a kernel such as Marlin still leave them alone. The
         median token shows which.
         """
@@ -387,6 +391,16 @@ class _Judge:
         return self.unless_quantised(scored, tolerance)
 
 
-def score_logprobs(reference: Reference, side: SideName, watch: Watch = nullcontext) -> Scored:
-    """`watch` is entered with the float32 model, for as long as that runs."""
-    return _Judge(reference, side, watch).scored()
+def score_logprobs(
+    reference: Reference, side: SideName, watch: Watch = nullcontext, like: Scored | None = None
+) -> Scored:
+    """`watch` is entered with the float32 model, for as long as that runs. `like` is of similar
+    text from the same side: well within its tolerance, this needs no tolerance of its own.
+    """
+    judge = _Judge(reference, side, watch)
+    if like and like.tolerance and not like.quantised:
+        usual = like.tolerance
+        strict = replace(usual, worst=usual.worst / t.CLEARLY, margin=usual.margin / t.CLEARLY)
+        if not (scored := judge.held_to(strict)).findings:
+            return scored
+    return judge.scored()

@@ -79,6 +79,9 @@ class Trials:
                 columns = wrong.get(step.index, torch.arange(width - MOST_COLUMNS, width)) % width
                 self._focus[step.index] = torch.zeros(width, dtype=torch.bool)
                 self._focus[step.index][columns] = True
+                # A cause must also leave the tokens before the first wrong one right.
+                onset = int(columns.min())
+                self._focus[step.index][max(onset - t.FEWEST_ROWS, 0) : onset] = True
         replay.units()
         self._base = self.sampled(Change())
         self._decode = is_decode(replay.measure, self._base.values())

@@ -56,7 +56,11 @@ def _loading(error: BaseException) -> tuple[str | None, str]:
     elif tensor and module:
         tensor = f"{module}.{tensor.rpartition('.')[2]}"
     sizes = ", ".join(f"{shape} {words}" for words, shape in shapes.items())
-    return module, f" while loading {tensor or 'a tensor'} (shape {sizes})" if sizes else ""
+    is_known = tensor or module  # else the variables are those of a tensor that loaded well
+    return (
+        module,
+        f" while loading {tensor or 'a tensor'} (shape {sizes})" if sizes and is_known else "",
+    )
 
 
 def save_failure(

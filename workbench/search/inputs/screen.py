@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -75,9 +76,11 @@ def _is_a_limit(outcome: Outcome) -> bool:
     return outcome.exception in _LIMITS or bool(_HOST_ALLOCATOR.search(str(outcome.error)))
 
 
-def _scored(side: Side, trace: Trace, device: torch.device) -> tuple[Scored, Coverage]:
+def _scored(
+    like: Scored | None, side: Side, trace: Trace, device: torch.device
+) -> tuple[Scored, Coverage]:
     watcher = Watcher()
-    scored = score_logprobs(reference_for(side, trace, device), "b", watcher.watching)
+    scored = score_logprobs(reference_for(side, trace, device), "b", watcher.watching, like)
     return scored, watcher.coverage
 
 
@@ -101,7 +104,7 @@ class Screen:
         self.coverage, self.gaps = Coverage(), list[Gap]()
         self.history: list[Probe] = []  # of the engine that is open
         self.latest: Trace | None = None
-        self._usual = 0.0  # what rounding allowed on the first probe
+        self._first: dict[bool, Scored] = {}  # of text, and of rows of the vocabulary
 
     @property
     def has_one_engine(self) -> bool:
@@ -149,14 +152,15 @@ class Screen:
         )
 
     def _by_logprobs(self, probe: Probe, trace: Trace, at_least: float) -> Hit | None:
+        like = self._first.get(bool(probe.scored))
         try:
-            scored, coverage = placed(_scored, self.side, trace, self._device)
+            scored, coverage = placed(partial(_scored, like), self.side, trace, self._device)
         except Exception as error:
             raise LimitError(f"the reference could not run ({one_line(error, 200)})") from None
         self.coverage.add(coverage)
-        self._usual = self._usual or scored.allowed
+        usual = self._first.setdefault(bool(probe.scored), scored).allowed
         is_few = sum(map(len, scored.errors)) < _FEW_TOKENS
-        if not scored.findings or scored.worst < max(at_least, self._usual * is_few):
+        if not scored.findings or scored.worst < max(at_least, usual * is_few):
             return None
         hit = _hit(probe, trace, scored.findings[0].prompt, scored.findings[0].position)
         return replace(hit, error=scored.worst, allowed=scored.allowed)
