@@ -21,10 +21,12 @@ from workbench.check import check
 from workbench.checkpoint.architecture import require_same_architecture
 from workbench.checkpoint.locate import find
 from workbench.config.prompts import Prompts
+from workbench.config.rollouts import is_rollouts
 from workbench.config.selection import Filters, Spans, check_level, read_filters
 from workbench.config.settings import Config
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
+from workbench.explain.rollouts import with_earlier_weights
 from workbench.float32 import require_auditable, require_own_model
 from workbench.metrics.findings import SIDES, Check, SideName, other_side
 from workbench.pipeline import Question
@@ -36,6 +38,7 @@ from workbench.ports.port import needs_translating, own_code, translated
 from workbench.result import Result
 from workbench.runner.examples import Inputs, on_example
 from workbench.runner.pair import first_task, following, record, record_pair, whole_number
+from workbench.runner.rollouts import following_rollouts, rollout_side
 from workbench.runner.session import while_waiting
 from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
 from workbench.search.bisection import Bisection, separate
@@ -92,6 +95,8 @@ def compare(
     )
     side_a, side_b = read_sides([a, b], model, tokenizer)
     sides: dict[SideName, Side] = {"a": side_a, "b": side_b}
+    if any(side.trace and side.trace.is_rollouts for side in sides.values()):
+        raise UsageError("Rollouts are judged against their checkpoint. Use audit.")
     device, port = named_device(replay_device), own_code(sides, names) if inputs is None else None
     outlines = [side_a.outline(), side_b.outline()]
     if port is None or outlines[0]["type"] == outlines[1]["type"]:
@@ -121,8 +126,20 @@ def audit(
     only_tokens: Spans = None,
     replay: bool = True,
     replay_device: str | None = None,
+    earlier: PathLike | None = None,
 ) -> Result:
-    """Compare one side, as B, with its own checkpoint in float32."""
+    """Compare one side, as B, with its own checkpoint in float32.
+
+    The side may be a file of rollouts. If those are wrong, they are also held against the
+    checkpoint `earlier`, to see whether the engine had stale weights.
+    """
+    if is_rollouts(side):
+        if not (prompts is None and new_tokens is None and replay):
+            raise UsageError("Rollouts bring their own tokens. Leave the run's options out.")
+        case = _of_rollouts(Path(str(side)), model, earlier, named_device(replay_device))
+        return Result(case, "audit", _given(model, None, True, replay_device, earlier))
+    if earlier is not None:
+        raise UsageError("earlier= is for a file of rollouts. Use compare for two checkpoints.")
     task = _task(
         prompts, new_tokens, repeats, level, read_filters(only_layers, only_modules, only_tokens)
     )
@@ -135,7 +152,7 @@ def audit(
     with while_waiting(_import_model_code):
         b = record(side_b, "B", task)
     given = prompts is not None and side_b.trace is not None
-    task = following(b, dataclasses.replace(task, repeats=1), given)
+    task = task if b.is_rollouts else following(b, dataclasses.replace(task, repeats=1), given)
     case = _answered(Question({"b": side_b}, {"b": b}, replay, task), device)
     if unused:
         checks = [*case.evidence.checks, Check("The named model", False, unused)]
@@ -229,13 +246,17 @@ def capture(
     )
     if out is not None:
         writable(out)
+    if follow is not None and is_rollouts(follow):
+        if not (prompts is None and new_tokens is None):
+            raise UsageError("Rollouts bring their own tokens. Leave prompts and new_tokens out.")
+        task, follow = following_rollouts(Path(str(follow)), task), None
     leaders = [] if follow is None else [follow if isinstance(follow, Trace) else Path(follow)]
     ours, *leader = read_sides([side, *leaders], model, tokenizer)
     outline = ours.outline()
     if ours.trace is not None:
         return ours.trace if out is None else Trace(ours.trace.save(out))
     task = for_a_server(task, [ours], prompts, new_tokens)
-    if leader and ours.is_server:
+    if (leader or task.follow) and ours.is_server:
         raise UsageError(
             "A server cannot be fed tokens, so it cannot follow a trace. Capture it first, and "
             "let the other side follow."
@@ -271,6 +292,26 @@ def import_trace(
     return imported(entries, checkpoint, task, tokenizer, rules, ran_in, out)
 
 
+def _of_rollouts(
+    file: Path, model: PathLike | None, earlier: PathLike | None, device: torch.device | None
+) -> Investigation:
+    def against(checkpoint: PathLike | None) -> Investigation:
+        side = rollout_side(file, checkpoint)
+        assert side.trace is not None
+        return answer(Question({"b": side}, {"b": side.trace}, True, Task([], 0)), device)
+
+    if earlier is not None:
+        find(Config(model=os.fspath(earlier)))  # before minutes are spent
+    case = against(model)
+    if earlier is None or not case.evidence.findings:
+        return case
+    other = against(earlier).evidence
+    if other.status not in ("agree", "diverge", "collapse"):
+        return case
+    first = with_earlier_weights(case.evidence.findings[0], other.findings, os.fspath(earlier))
+    return dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, findings=[first]))
+
+
 def _answered(question: Question, device: torch.device | None) -> Investigation:
     def rejudge(name: SideName, side: Side, trace: Trace) -> Investigation:
         sides, traces = {**question.sides, name: side}, {**question.traces, name: trace}
@@ -280,10 +321,14 @@ def _answered(question: Question, device: torch.device | None) -> Investigation:
 
 
 def _given(
-    model: PathLike | None, tokenizer: TokenizerLike, replay: bool, device: str | None
+    model: PathLike | None,
+    tokenizer: TokenizerLike,
+    replay: bool,
+    device: str | None,
+    earlier: PathLike | None = None,
 ) -> dict[str, Any]:
     """The options that a trace does not record, for the command that repeats the run."""
-    given: dict[str, Any] = {"model": model, "tokenizer": tokenizer}
+    given: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "earlier": earlier}
     given["replay_device"] = device and str(device)
     named = {
         name: os.fspath(value) if isinstance(value, (str, os.PathLike)) else Variable(name)

@@ -141,10 +141,11 @@ def _parser() -> argparse.ArgumentParser:
         _run_options,
         _verdict_options,
     )
-    add("--config", required=True, metavar="SIDE")
+    add("--config", required=True, metavar="SIDE", help="or a JSON Lines file of rollouts")
+    add("--earlier", metavar="MODEL", help="for rollouts: the weights that they may be stale with")
     add = command("capture", "record one side as a trace", _run_options)
     add("--config", required=True, metavar="SIDE")
-    add("--follow", metavar="TRACE", help="take this trace's prompts, and feed its tokens")
+    add("--follow", metavar="TRACE", help="feed the tokens of this trace, or of these rollouts")
     add("--out", required=True, metavar="PATH")
     add = command("import", "make a trace of activations that another tool saved")
     add("dump", metavar="DUMP", help="a safetensors or npz file, or a folder of npy files")

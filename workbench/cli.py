@@ -107,7 +107,7 @@ def _compare(args: argparse.Namespace) -> int:
 
 def _audit(args: argparse.Namespace) -> int:
     options = _verdict_arguments(args)
-    return _conclude(wb.audit(args.config, **options), args)
+    return _conclude(wb.audit(args.config, **options, earlier=args.earlier), args)
 
 
 def _capture(args: argparse.Namespace) -> int:
@@ -205,13 +205,14 @@ def _prepare_sides(args: argparse.Namespace) -> None:
     """
     from workbench.config.engines import DEFAULT
     from workbench.config.paste import understood
+    from workbench.config.rollouts import is_rollouts
     from workbench.runner.warm import warm_up
 
     for name in ("a", "b", "config"):
         text = getattr(args, name, None)
         if text and text.lower().endswith((".yml", ".yaml")) and _is_file(text):
             setattr(args, name, text := _compose_file(text))
-        if text and not _is_file(text):
+        if text and not (_is_file(text) or is_rollouts(text)):
             config = wb.Config.parse(text)
             if config.pasted:
                 title = "" if args.command == "triage" else f"--{name}\n"

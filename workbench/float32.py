@@ -17,6 +17,7 @@ from workbench.checkpoint.skeleton import stored_generation_config, unknown_type
 from workbench.checkpoint.weights import CheckpointWeights, Weights
 from workbench.checkpoint.wrapped import wraps
 from workbench.config.settings import Config
+from workbench.crosschecks.sampled import Sampled
 from workbench.crosschecks.texts import logits_of, texts_of
 from workbench.engines import images
 from workbench.engines.spec import spec_of
@@ -37,7 +38,7 @@ from workbench.runner.session import LiveSession
 from workbench.runner.sides import Side
 from workbench.trace.fingerprint import TOP_LOGITS
 from workbench.trace.reader import Trace
-from workbench.trace.schema import LOGPROBS, Outcome
+from workbench.trace.schema import LOGPROBS, TEMPERED, Detail, Outcome
 from workbench.trace.spool import Spool
 
 # Where the float32 run would choose another token than the side did, each further token of its own
@@ -91,7 +92,8 @@ def float32_run(
     if own.trace is not None:
         return own, own.trace, None
     if trace.is_logprobs and not trace.failed:
-        with LiveSession(_Logprobs(own, trace, device), "A") as session:
+        engine = _OnRollouts if trace.is_rollouts else _Logprobs
+        with LiveSession(engine(own, trace, device), "A") as session:
             return own, session.run(task), None
     if own.module is not None and own.is_reference and task.follow is not None:
         size = sum(weight.numel() for weight in own.module.parameters())
@@ -168,6 +170,32 @@ class _Logprobs:
             detail=dataclasses.replace(task.detail(), level=LOGPROBS),
         )
         record_logprobs(spool, sequences, [best[n] for n in sorted(best)], logits.shape[1])
+
+
+class _OnRollouts(_Logprobs):
+    """An engine: the float32 model's logprobs of the tokens that were sampled."""
+
+    def run(self, task: Task, spool: Spool, progress: Progress) -> None:
+        assert self._side.module is not None
+        file, manifest = Sampled(self._trace), self._trace.manifest
+        both = file.under(
+            self._side.module, self._device, range(len(file.lengths)), progress=progress
+        )
+        tempered = file.nearer(both)
+        own = both[tempered].where(file.is_scored, 0).split(file.lengths)
+        best = [
+            [[pair] for pair in zip(sequence.fed_ids, logprobs.tolist())]
+            for sequence, logprobs in zip(manifest.sequences, own)
+        ]
+        effective = {"engine": self.config.engine, "dtype": "float32"}
+        spool.note(
+            model=manifest.model,
+            sequences=manifest.sequences,
+            modules=[ROOT_MODULE],
+            effective=effective | ({TEMPERED: "applied"} if tempered else {}),
+            detail=Detail(LOGPROBS, manifest.detail.new_tokens),
+        )
+        record_logprobs(spool, manifest.sequences, best, self._trace.logits[0].features or 0)
 
 
 def reference_for(side: Side, trace: Trace, device: torch.device | None = None) -> Reference:

@@ -103,6 +103,14 @@ class Result:
         return table.astype({"prompt": "Int64", "position": "Int64"})
 
     @property
+    def mismatch(self) -> pd.DataFrame:
+        """Of rollouts: KL estimates and importance ratios, beside those of a healthy run."""
+        scored = self._case.evidence.scored.get("b")
+        if not (scored and scored.figures):
+            raise UsageError("mismatch is for an audit of rollouts.")
+        return pd.DataFrame(scored.figures)
+
+    @property
     def gaps(self) -> list[Gap]:
         """What the verdict does not cover. One that `.matters` rules out `agree`."""
         return list(self._case.evidence.gaps)

@@ -116,9 +116,8 @@ def _require_no_answers(record: object, where: str) -> None:
     if isinstance(record, Mapping) and (fields := list(_answers(record))):
         raise UsageError(
             f"{where} holds a model's answer ({printable(', '.join(fields[:6]))[:200]}). Recorded "
-            "responses and logprobs are not checked, and a verdict would say nothing about them. "
-            "Remove those fields to run the prompts alone. To run the model over a response too, "
-            "join the prompt's ids and the response's into one list."
+            "responses are not checked as prompts. To judge their logprobs, audit the file as the "
+            "side. To run the prompts alone, remove those fields."
         )
 
 
@@ -169,14 +168,7 @@ def read_prompts(path: PathLike) -> list[Prompt]:
             "column of "
             "prompts as .txt, one to a line with no header, or as .jsonl."
         )
-    try:
-        with file.open("rb") as stream:
-            raw = stream.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-    if len(raw) > MOST_BYTES:
-        raise UsageError(f"{file} is past the limit of {_SIZE_LIMIT} of prompts. {_KEEP_FEW}")
-    text = _decode(raw, file)
+    text = text_of(file, MOST_BYTES, f"{_SIZE_LIMIT} of prompts. {_KEEP_FEW}")
     lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
     if not lines:
         raise UsageError(f"{file} holds no prompts. Put one on each line.")
@@ -204,7 +196,15 @@ def read_prompts(path: PathLike) -> list[Prompt]:
     return [line for _, line in lines]
 
 
-def _decode(raw: bytes, file: Path) -> str:
+def text_of(file: Path, most_bytes: int, limit: str) -> str:
+    """`limit` says in words what `most_bytes` is, and what to do about it."""
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(most_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+    if len(raw) > most_bytes:
+        raise UsageError(f"{file} is past the limit of {limit}")
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
     if encoding == "utf-8" and raw.count(0) > len(raw) / 4:  # unmarked UTF-16, not a stray NUL
         encoding = "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"

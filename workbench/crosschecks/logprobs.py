@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -67,6 +67,10 @@ class Scored:
     quantised: bool = False  # `allowed` allows for weights that are coarser than the checkpoint's
     gaps: tuple[tuple[str, str, str], ...] = ()  # what, why and the next step
     tolerance: Tolerance | None = None
+    # Of rollouts: RL's own figures, for them and for a healthy run, and the gist of those in words.
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)
+    remarks: str = ""
+    by_position: tuple[tuple[float, float, float], ...] = ()  # and their mean errors, in bands
 
 
 Watch = Callable[[nn.Module], AbstractContextManager[object]]

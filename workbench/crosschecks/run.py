@@ -25,6 +25,7 @@ from workbench.crosschecks.quantisation import (
     unfaithful_weights,
     unsuited_input_scales,
 )
+from workbench.crosschecks.rollouts import RolloutJudge
 from workbench.crosschecks.weights import wrong_weights
 from workbench.metrics import jumps, repeats
 from workbench.metrics import tolerances as t
@@ -115,7 +116,11 @@ class _Checker:
         for side, trace in self.seen.traces.items():
             if trace.is_logprobs and self.reference and not self.reference.sides[side].is_reference:
                 with self._needed(f"Logprobs of {side.upper()}"):
-                    self.scored[side] = score_logprobs(self.reference, side)
+                    self.scored[side] = (
+                        RolloutJudge(self.reference).scored()
+                        if trace.is_rollouts
+                        else score_logprobs(self.reference, side)
+                    )
         return [finding for scored in self.scored.values() for finding in scored.findings]
 
     def _ranks_that_part(self) -> list[Finding]:

@@ -20,6 +20,7 @@ from workbench.explain.quantisation import (
     misread_on_loading,
     quantisation_cost,
 )
+from workbench.explain.rollouts import with_cause
 from workbench.explain.rounding import lost_precision
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, unit_roundoff
@@ -65,7 +66,10 @@ class _Explainer:
         elif self.evidence.status == "collapse" and self._all_is_accounted_for():
             with self._step("The cause of the harm"):
                 self.findings = self._harm_without_a_fault()
-        if self.findings and reference:
+        if self.findings and reference and seen.b.is_rollouts:
+            with self._step("The usual causes"):
+                self.findings[0] = with_cause(reference, self.findings[0], self.checked.scored["b"])
+        elif self.findings and reference:
             with self._step("Misreadings"):
                 self.findings[0] = misread_on_loading(reference, self.findings[0])
         if self.findings and not seen.traces[self.findings[0].side].is_logprobs:

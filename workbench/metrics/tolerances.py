@@ -144,6 +144,11 @@ SAME_FILE_SIZE = 0.005  # relative: a GGUF file has a few small tensors that its
 # worst token, a healthy BF16 file gives 0.7, and a broken one 0.02.
 SCATTER = 0.5
 
+# Rollouts. docs/rollouts.md has the measurements.
+SURE_TOKEN = 0.02  # added to the probability of all other tokens, by which an error is divided
+USUAL_TOKEN = 0.75  # the quantile that stands for a set of tokens: half of them may be sure
+EARNS_ITS_PLACE = 1.2  # times less error is left, for each sampling setting that is named
+
 # Explanations. None of these can change a status.
 LEFT_OVER = 0.35  # of the error, at most, once an explanation is applied
 MOST_LEFT_OVER = 0.7  # the same, where the fault is no larger than the rounding that is left

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,7 @@ from workbench.checkpoint.locate import (
 from workbench.checkpoint.skeleton import model_classes
 from workbench.checkpoint.wrapped import wraps
 from workbench.config.engines import PASTED
+from workbench.config.rollouts import is_rollouts
 from workbench.config.settings import COMPILED, Config
 from workbench.engines.compiling import is_compiled
 from workbench.engines.locations import engine_python
@@ -51,6 +53,7 @@ class Side:
     is_reference: bool = False  # our own float32 model, which needs no judging
     compiled: nn.Module | None = None  # torch.compile's wrapper around `module`
     checkpoint: Checkpoint | None = None  # `read_sides` finds it, and nothing else looks again
+    file: Path | None = None  # the rollouts that `trace` was made from
 
     @property
     def is_config(self) -> bool:
@@ -102,6 +105,8 @@ TokenizerLike = Tokenizer | str | os.PathLike[str] | None
 def _read(side: object) -> Side:
     if isinstance(side, Side):
         return side
+    if is_rollouts(side):
+        raise UsageError(f"{side} is not a trace. If it holds rollouts, audit it with its model.")
     if isinstance(side, os.PathLike) or (
         isinstance(side, str) and os.path.isfile(os.path.expanduser(side))
     ):

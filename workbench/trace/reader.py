@@ -36,6 +36,7 @@ from workbench.trace.schema import (
     LOGPROBS,
     PORT,
     PRIMARY,
+    ROLLOUTS,
     ROOT,
     TOP,
     Manifest,
@@ -240,6 +241,10 @@ class Trace:
             if record.io == "in" and record.parent is not None and record.parent not in self.sites:
                 spans.setdefault(record.parent, []).append(record)
         return spans
+
+    @property
+    def is_rollouts(self) -> bool:
+        return self.manifest.effective.get("engine") == ROLLOUTS
 
     def output_before(self, end: Record) -> Record | None:
         """The last output that was recorded before this record, in its step."""

@@ -18,6 +18,8 @@ CHUNK_BYTES = 32 * 2**20
 ROOT = ""  # the root module's name; its first output holds the logits
 TOP = "top"  # the root's slot for the best logits, at the fingerprint level
 LOGPROBS = "logprobs"  # the level of a run with no hooks: only the best logprobs are known
+ROLLOUTS = "rollouts"  # the engine of a trace that has only the sampled tokens' logprobs
+TEMPERED = "temperature"  # an effective setting: its logprobs were taken after that
 PRIMARY = "0"  # the slot of a module's first tensor, in or out
 EXAMPLE = "module"  # the name of a module that ran on example tensors
 PORT, DUMP = "port", "dump"  # the engine of a run that was put into the model's names
@@ -246,6 +248,10 @@ class Sequence:
     # Set where a server did not give `own_ids`: how many tokens it made, or 0 if that is unknown.
     own_count: int | None = None
     segments: tuple[int, ...] = ()  # of a pair of texts: the token type of each of `prompt_ids`
+    # Of a rollout: its line in the file, those of `fed_ids` that were not sampled, and how it was.
+    line: int | None = None
+    unscored: tuple[int, ...] = ()
+    temperature: float | None = None
 
     @property
     def unhooked_deficit(self) -> float | None:

@@ -72,8 +72,10 @@ def own_name(seen: Observation, name: str | None) -> tuple[str, str] | None:
     return None
 
 
-def _harm_sentence(seen: Observation) -> str:
+def _harm_sentence(seen: Observation, evidence: Evidence) -> str:
     harm = seen.harm
+    if seen.b.is_rollouts:
+        return evidence.scored["b"].remarks if evidence.scored else ""
     if harm is None:
         return "The logits could not be compared."
     if harm.nonfinite:
@@ -152,7 +154,7 @@ def _defect(seen: Observation, evidence: Evidence) -> Verdict:
     side = None if first.doubted else "both" if len({f.side for f in alike}) > 1 else first.side
     summary = statement(seen, first)
     if first.kind != "inputs":
-        summary += f"{_failing_prompts(seen, evidence)} {_harm_sentence(seen)}"
+        summary += f"{_failing_prompts(seen, evidence)} {_harm_sentence(seen, evidence)}"
     elif side == "both":
         summary += " Mend that first: neither side is answering the question that was asked."
     else:
@@ -176,7 +178,7 @@ def _unproved(seen: Observation, evidence: Evidence) -> Verdict:
     if look and evidence.closer_look:
         look = f"{look[:-1]}: capture with --only-layers {evidence.closer_look} for a replay."
     gaps = _not_covered([gap for gap in evidence.gaps if gap.matters])
-    summary = f"{opening}{gaps}{look} {_harm_sentence(seen)}"
+    summary = f"{opening}{gaps}{look} {_harm_sentence(seen, evidence)}"
     summary += f" {_reach(seen, evidence)}" if status == "inconclusive" and seen.harm else ""
     if suspect is None:
         return Verdict(status, summary)
@@ -200,7 +202,7 @@ def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
             f"{number(scored.allowed)}."
         )
         gaps = _not_covered(evidence.gaps)
-        return Verdict(evidence.status, f"{opening} {reach} {_harm_sentence(seen)}{gaps}")
+        return Verdict(evidence.status, f"{opening} {reach} {_harm_sentence(seen, evidence)}{gaps}")
     module, worst = max(seen.matched, key=lambda pair: pair[1].worst)
     sites = count(len(seen.matched), "site")
     size = f"{'about ' * seen.estimated}{percent(worst.worst)}"
@@ -222,7 +224,9 @@ def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
             "larger than that."
         )
     gaps = _not_covered(evidence.gaps)
-    return Verdict(evidence.status, f"{opening} {reach}{largest} {_harm_sentence(seen)}{gaps}")
+    return Verdict(
+        evidence.status, f"{opening} {reach}{largest} {_harm_sentence(seen, evidence)}{gaps}"
+    )
 
 
 def describe(seen: Observation, evidence: Evidence) -> Verdict:

@@ -93,12 +93,12 @@ class Repeat:
 
 
 def _runs_anew(side: Side) -> bool:
-    return side.trace is None or side.trace.temporary
+    return side.file is None and (side.trace is None or side.trace.temporary)
 
 
 def _side(side: Side, shared: object, variable: str) -> Mapping[str, str] | str | Variable:
-    if side.trace is not None and not side.trace.temporary:
-        return Scrubber().text(str(side.trace.path))
+    if side.trace is not None and not _runs_anew(side):
+        return Scrubber().text(str(side.file or side.trace.path))
     if side.module is not None or (side.trace is not None and side.trace.manifest.model.live):
         return Variable(variable)
     pairs = side.trace.manifest.requested if side.trace else side.config.pairs()
@@ -135,7 +135,8 @@ def repeat(
     prompts, note, options = tuple(map(by_name, run.prompts)), None, dict[str, object]()
     if "prompts" in given:  # the built-in ones
         prompts = ()
-    telling = sorted({run.prompts.index(run.sequences[index].prompt) for index in telling})
+    given_prompts = run.prompts
+    telling = sorted({given_prompts.index(run.sequences[index].prompt) for index in telling})
     if not all(map(_runs_anew, sides)):
         prompts = ()
     else:

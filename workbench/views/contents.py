@@ -66,6 +66,7 @@ class Contents:
     triage: Triage | None
     cure: CureSearch | None
     failures: Sequence[Failure]
+    mismatch: Mapping[str, Mapping[str, float]]  # of rollouts
     texts: Sequence[wording.Text] = ()
     guilty_prompt: int = 0
     redacted: bool = False
@@ -80,7 +81,8 @@ def contents(comparison: Comparison) -> Contents:
         tested=evidence.tested,
         model=seen.a.manifest.model.name or seen.b.manifest.model.name or "a live module",
         sides={side: wording.side_name(comparison, side) for side in seen.traces},
-        harm=seen.harm,
+        harm=None if seen.b.is_rollouts else seen.harm,
+        mismatch=evidence.scored["b"].figures if "b" in evidence.scored else {},
         findings=evidence.findings,
         others=wording.other_findings(comparison),
         unrepeatable=evidence.unrepeatable,

@@ -29,6 +29,7 @@ from workbench.crosschecks.logprobs import Scored
 from workbench.metrics.dtypes import limits
 from workbench.metrics.findings import SideName
 from workbench.metrics.tolerances import COLLAPSE_KL
+from workbench.trace.reader import Trace
 from workbench.views import wording
 from workbench.views.comparison import Comparison
 from workbench.views.layers import Column, Profile, calm_error, columns, not_comparable, profile
@@ -72,6 +73,9 @@ class NotebookFigure(Figure):
 
     def _repr_png_(self) -> bytes:
         return as_png(self)
+
+
+_MOST_DOTS = 4000
 
 
 def as_png(figure: Figure, dpi: int = 110) -> bytes:
@@ -321,6 +325,25 @@ def _logprobs(axes: Axes, side: SideName, scored: Scored) -> None:
     axes.set_xlabel("generated tokens, by prompt")
 
 
+def _rollouts(axes: Axes, trace: Trace, scored: Scored) -> None:
+    """Of many tokens, the worst and an even sample are drawn."""
+    starts = (len(sequence.prompt_ids) - 1 for sequence in trace.manifest.sequences)
+    positions = np.concatenate([n + np.arange(len(own)) for n, own in zip(starts, scored.errors)])
+    errors = np.concatenate(scored.errors)
+    worst = np.argsort(-errors)[: _MOST_DOTS // 4]
+    shown = np.union1d(worst, np.arange(0, len(errors), math.ceil(len(errors) / _MOST_DOTS)))
+    title = "Difference of each logprob from the checkpoint's in float32 (nats)"
+    floor = log_panel(axes, title, [*errors.clip(min=scored.allowed / 1e3), scored.allowed], True)
+    axes.axhspan(floor / 2, scored.allowed, color=HEALTHY, alpha=0.16, lw=0, label="one token may")
+    dots = errors[shown].clip(floor, np.finfo(np.float32).max)
+    axes.plot(positions[shown], dots, ".", color=MUTED, markersize=3, alpha=0.5, label="one token")
+    if scored.by_position:
+        at, own, healthy = zip(*scored.by_position)
+        axes.plot(at, own, "o-", color=MARK if scored.findings else INK, label="mean")
+        axes.plot(at, healthy, "s--", color=HEALTHY, label="mean, healthy")
+    axes.set_xlabel("position")
+
+
 def _titled(lines: Sequence[str], height: float) -> Figure:
     figure = NotebookFigure((9.0, height), layout="constrained")
     title = "\n".join(textwrap.fill(safe(line), 96) for line in lines)
@@ -341,7 +364,10 @@ def _draw_logprobs(comparison: Comparison, title: Sequence[str]) -> Figure:
     figure = _titled(title, 2.8 * rows + 1.0)
     panels = list(figure.subplots(rows, squeeze=False)[:, 0])
     for axes, (side, own) in zip(panels, scored.items()):
-        _logprobs(axes, side, own)
+        if comparison.seen.b.is_rollouts:
+            _rollouts(axes, comparison.seen.b, own)
+        else:
+            _logprobs(axes, side, own)
     if not scored and comparison.seen.harm:
         _harm(panels[0], comparison)
     _legends(panels)

@@ -72,6 +72,7 @@ def as_json(comparison: Comparison) -> str:
         "tested": asdict(evidence.tested),
         "findings": [asdict(finding.replace(places=())) for finding in evidence.findings],
         "failures": [asdict(failure) for failure in failures_of(evidence.findings)],
+        "mismatch": evidence.scored["b"].figures if "b" in evidence.scored else {},
         "gaps": [asdict(gap) for gap in evidence.gaps],
         "harm": asdict(seen.harm) if seen.harm else None,
         "overflows": [asdict(op) for op in evidence.overflows],
@@ -105,7 +106,7 @@ def as_json(comparison: Comparison) -> str:
 def redacted_json(shown: Contents) -> str:
     """It has the keys of `as_json`, but `logprobs` has an entry for each set of conditions."""
     keys = """verdict tested findings gaps harm overflows fp16_overflows unrepeatable checks notes
-        settings logprobs outcomes names triage cure texts failures"""
+        settings logprobs outcomes names triage cure texts failures mismatch"""
     document = {
         "workbench": __version__,
         "redacted": NOTICE,

@@ -52,7 +52,7 @@ NOTICE = (
 _LISTED: dict[type, str] = {
     Contents: """verdict tested model sides harm findings others unrepeatable gaps checks notes
         overflows fp16_overflows cost logprobs only_logprobs estimated profile rows names settings
-        unapplied configs quantisation outcomes repeat triage cure failures""",
+        unapplied configs quantisation outcomes repeat triage cure failures mismatch""",
     Verdict: """status summary side module layer prompt position phase rank kind labels trigger
         own_module""",
     Tested: """prompts context_length generated_length conditions audited_length vocabulary experts

@@ -98,6 +98,7 @@ def _context(shown: Contents) -> dict[str, object]:
         "headline": wording.headline(shown.verdict),
         "notice": NOTICE if shown.redacted else None,
         "cost": sorted(shown.cost.items(), key=lambda item: -item[1]),
+        "failing": shown.failures,
         "harm": wording.harm_figures(shown.harm) if shown.harm else {},
         "failures": {s: one for s, one in shown.outcomes.items() if one.status == "failed"},
         "command": str(shown.repeat),
@@ -137,7 +138,8 @@ def _page(
 
 
 def page(comparison: Comparison) -> str:
-    explorer = None if not_comparable(comparison) else Explorer(comparison)
+    is_bare = not_comparable(comparison) or comparison.seen.b.is_rollouts
+    explorer = None if is_bare else Explorer(comparison)
     prompts = Scrubber().data([text.prompt for text in wording.texts(comparison)])
     if comparison.seen.has_logprobs:
         prompts = list({repr(prompt): prompt for prompt in prompts}.values())

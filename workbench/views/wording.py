@@ -41,6 +41,8 @@ def headline(verdict: Verdict) -> str:
 def side_name(comparison: Comparison, side: SideName) -> str:
     """'B: float16, eager': the dtype, and whatever else differs."""
     trace = comparison.seen.traces[side]
+    if trace.is_rollouts:
+        return f"{side.upper()}: rollouts"
     words = [compute_dtype(trace) if trace.sites else trace.manifest.requested.get("dtype", "")]
     for setting in comparison.seen.settings:
         value = getattr(setting, side)
@@ -62,7 +64,8 @@ def _generated(trace: Trace, index: int) -> str:
 
 def texts(comparison: Comparison) -> list[Text]:
     a, b = comparison.seen.a, comparison.seen.b
-    if b.manifest.model.output == "example":  # its token ids only stand for rows
+    # An example's token ids only stand for rows, and A generates nothing for rollouts.
+    if b.manifest.model.output == "example" or b.is_rollouts:
         return []
     sequences = max(a.manifest.sequences, b.manifest.sequences, key=len)
     prompts = (by_name(sequence.prompt) for sequence in sequences)

@@ -145,10 +145,9 @@ OPERATIONS = {
 }
 
 
-def _backend(own: Any, selected: Any, attn_selector_config: Any, **more: Any) -> Any:
-    if selected is not None and selected.name == "TRITON_ATTN":
-        return selected.get_path()
-    return own(selected, attn_selector_config._replace(use_sparse=False), **more)
+def _backend(own: Any, selected: Any, *settings: Any, **more: Any) -> Any:
+    is_triton = selected is not None and selected.name == "TRITON_ATTN"
+    return selected.get_path() if is_triton else own(selected, *settings, **more)
 
 
 def _built_dense(own: Any) -> Any:
