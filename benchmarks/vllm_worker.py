@@ -43,7 +43,12 @@ class Planted(platform_worker()):  # type: ignore[misc]
         VllmLayers.shows_routes = staticmethod(lambda x: shows_routes(x) and not hides_routes)
         return model
 
+    def wake_up(self, *args: Any, **kwargs: Any) -> Any:
+        self.get_model().has_slept = True
+        return super().wake_up(*args, **kwargs)
+
     def execute_model(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         self.get_model().scheduled = scheduled
+        self.get_model().blocks = self.vllm_config.cache_config.num_gpu_blocks
         with planted(self.get_model()):
             return super().execute_model(scheduled, *args, **kwargs)

@@ -159,6 +159,35 @@ def wrong_in_a_batch(model: Any, undo: ExitStack) -> None:
 
 
 @_fault
+def wrong_past_400_tokens(model: Any, undo: ExitStack) -> None:
+    _wrong_projection_if(
+        model,
+        undo,
+        model.scheduled.total_num_scheduled_tokens > 400
+        and len(model.scheduled.num_scheduled_tokens) == 1,
+    )
+
+
+@_fault
+def wrong_in_the_last_blocks(model: Any, undo: ExitStack) -> None:
+    """As where an offset into the cache overflows."""
+    blocks = (max(new.block_ids[0]) for new in model.scheduled.scheduled_new_reqs)
+    _wrong_projection_if(model, undo, any(block > 0.99 * model.blocks for block in blocks))
+
+
+@_fault
+def wrong_after_a_preemption(model: Any, undo: ExitStack) -> None:
+    """It stays so."""
+    model.was_preempted = vars(model).get("was_preempted") or model.scheduled.preempted_req_ids
+    _wrong_projection_if(model, undo, bool(model.was_preempted))
+
+
+@_fault
+def wrong_after_sleep(model: Any, undo: ExitStack) -> None:
+    _wrong_projection_if(model, undo, hasattr(model, "has_slept"))
+
+
+@_fault
 def wrong_on_a_cache_hit(model: Any, undo: ExitStack) -> None:
     hits = (new.num_computed_tokens > 0 for new in model.scheduled.scheduled_new_reqs)
     _wrong_projection_if(model, undo, any(hits))

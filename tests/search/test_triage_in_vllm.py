@@ -57,7 +57,12 @@ def test_a_fault_that_needs_the_compiler_has_that_trigger_and_its_module(tmp_pat
 def test_a_healthy_trained_model_agrees_in_one_start(cli, tmp_path):
     side = wb.Config.parse(f"vllm serve {TRAINED['smollm2']} {FLAGS} --enforce-eager")
     status, out, err = cli(
-        "triage", side.replace(layers=6), "--json", report := tmp_path / "result.json"
+        "triage",
+        side.replace(layers=6),
+        "--minutes",
+        0,
+        "--json",
+        report := tmp_path / "result.json",
     )
     facts = json.loads(report.read_text())
     assert (status, facts["verdict"]["trigger"]) == (0, []), out + err
