@@ -13,6 +13,7 @@ from pathlib import Path
 
 import workbench as wb
 from benchmarks.hidden_faults import HELD_OUT, HIDDEN
+from workbench.checkpoint.skeleton import quiet_transformers
 from workbench.runner.progress import listener
 
 _TARGET = 0.9
@@ -20,7 +21,7 @@ _TARGET = 0.9
 
 def _passes(name: str, healthy: bool) -> bool:
     fault, began = HIDDEN[name], time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, quiet_transformers():
         result = wb.triage(fault.side(Path(folder), healthy))
     verdict, found = result.verdict, result.triage
     passes = verdict.module == fault.module and fault.trigger in verdict.trigger

@@ -215,7 +215,9 @@ class Measurer:
         )
         counted, unknown = self.counted(pair.record), None
         is_result = self.trace.is_result(pair.record)
-        is_choice = pair.record.is_choice and not is_result
+        # One expert for each of single tokens has the shape of their ids, or of their positions.
+        was_selected = any(torch.equal(selection.chosen, theirs) for selection in known)
+        is_choice = (pair.record.is_choice or was_selected) and not is_result
         if is_choice:
             ours, theirs = ours.sort()[0], theirs.sort()[0]
         wrong = (ours != theirs).any(-1) & counted

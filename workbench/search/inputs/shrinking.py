@@ -65,10 +65,13 @@ class Shrinking:
         tails = (2**n for n in range(_LONGEST_TAIL.bit_length()) if 2**n < len(ids))
         if size := next((n for n in tails if self._fails(ids[-n:])), None):
             bisect_left(range(size), True, size // 2 + 1, key=lambda n: self._fails(ids[-n:]))
+        # A fault near its bound may miss the logprobs of another text, which so proves nothing.
+        is_long = len(self._probe.prompts[0]) > _LONGEST_TAIL
+        return CONTEXT_LENGTH if is_long else self._length_or_token()
+
+    def _length_or_token(self) -> str:
         other = self._corpus.text(len(self._probe.prompts[0]), seed=1)
-        is_any_text = other != self._probe.prompts[0] and self._ask(
-            replace(self._probe, prompts=(other,))
-        )
+        is_any_text = self._ask(replace(self._probe, prompts=(other,)))
         return CONTEXT_LENGTH if is_any_text else TOKEN
 
     def _alone(self) -> bool:
@@ -121,4 +124,6 @@ class Shrinking:
                 self._fails(own, new_tokens=max(probe.new_tokens - spare, 1))
             elif spare < len(own):
                 self._fails(own[:-spare])
+        if self.best.trigger in (CONTEXT_LENGTH, TOKEN):
+            self.best = replace(self.best, trigger=self._length_or_token())
         return True
