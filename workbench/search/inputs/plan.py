@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from workbench.base.text import count
 from workbench.checkpoint.architecture import context_length, dimension
@@ -25,6 +27,7 @@ _EXACT_UP_TO = 1024  # a prefill of exactly such a boundary is asked too, and on
 _GENERATED = 512
 _ROW, _ROWS = 128, 16  # of the vocabulary, in one probe
 _REPEATS = 8  # of a token with large values
+_IDLE_PROBES = 3
 _UNDECLARED_CONTEXT = 8192
 _AUDIT_COST = 6  # times the screen's, for the same probe
 _MOST_AUDITED = 2**31  # bytes of trace
@@ -75,6 +78,7 @@ class Plan:
             Kind("generation", self._generation()),
             Kind("state", self._states()),
             Kind("vocabulary", self._vocabulary()),
+            Kind("experts", self._experts()),
         ]
         self.audits = [] if self.screen.side.is_server else [Kind("modules", self._modules())]
 
@@ -130,6 +134,21 @@ class Plan:
                 texts = [(*start, *[token] * _REPEATS) for token in loud]
                 texts += [(*start, token, *text[1:]) for token in loud]
                 yield from [self._batch([ids[: size + 1] for ids in texts])] if loud else []
+
+    def _experts(self) -> Iterator[Probe]:
+        """Tokens that nearly went to an unused expert are asked after many others, for as long as
+        that reaches new ones.
+        """
+        coverage, draw, idle = self.screen.coverage, random.Random(0).choices, 0
+        size = min(_ROW, self.longest - 1) // 2
+        while (tokens := coverage.near_misses()) and idle < _IDLE_PROBES and size > 1:
+            reached = len(coverage.experts)
+            pairs = (
+                zip(draw(self.corpus.vocabulary, k=size), draw(tokens, k=size))
+                for _ in range(_ROWS)
+            )
+            yield self._batch((*self.corpus.start, *chain(*row))[: 2 * size] for row in pairs)
+            idle = idle + 1 if len(coverage.experts) == reached else 0
 
     def _batch(self, rows: Iterable[Ids]) -> Probe:
         return Probe((*rows,), 1, _ROW, self._batches)
@@ -203,5 +222,6 @@ def _left(kind: str, probe: Probe | None) -> str:
         "generation": "a long generation",
         "state": "the state of the cache",
         "vocabulary": "the rest of the vocabulary",
+        "experts": "the other experts",
         "modules": "further audits of the modules",
     }[kind]
