@@ -78,6 +78,7 @@ real-bugs: setup .engines/vllm/.ready
 accuracy: setup engines
 	$(BIN)/python -m benchmarks.honest
 	$(BIN)/python -m benchmarks.accuracy --seed 1
+	$(BIN)/python -m benchmarks.hidden
 
 families: setup .engines/vllm/.ready
 	$(BIN)/python -m benchmarks.families
@@ -92,6 +93,7 @@ bench: setup engines browser
 	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.triage
+	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.explorer
 	$(BIN)/python -m benchmarks.keep_dense --ranks

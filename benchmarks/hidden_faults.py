@@ -71,7 +71,7 @@ class Hidden:
         return model
 
 
-def _scaled(factor: float, where: Callable[[Pass], Any]) -> Plant:
+def scaled(factor: float, where: Callable[[Pass], Any]) -> Plant:
     """`where` gives a flag for the whole pass, or one for each token."""
 
     def plant(model: Any, now: Pass, name: str) -> None:
@@ -150,33 +150,31 @@ HIDDEN = {
         ATTENTION, partial(_window, 10**6), "mistral", config={"sliding_window": 384}
     ),
     "old-keys-dropped": _length(ATTENTION, partial(_window, 1500)),
-    "kernel-for-many-rows": _length(DOWN, _scaled(1.2, lambda now: now.ids.shape[1] >= 512)),
-    "kernel-for-whole-tiles": _length(DOWN, _scaled(2, lambda now: now.ids.shape[1] % 256 == 0)),
+    "kernel-for-many-rows": _length(DOWN, scaled(1.2, lambda now: now.ids.shape[1] >= 512)),
+    "kernel-for-whole-tiles": _length(DOWN, scaled(2, lambda now: now.ids.shape[1] % 256 == 0)),
     "decode-at-length": _length(
-        f"{ATTENTION}.v_proj", _scaled(4, lambda now: (now.positions > 600) & (now.decoded > 0))
+        f"{ATTENTION}.v_proj", scaled(4, lambda now: (now.positions > 600) & (now.decoded > 0))
     ),
-    "nan-at-length": _length(
-        f"{ATTENTION}.o_proj", _scaled(_NAN, lambda now: now.positions > 1800)
-    ),
-    "grid-too-small": _length(NORM, _scaled(0, lambda now: now.positions >= 1024), "qwen3"),
-    "head-at-length": _length("lm_head", _scaled(1.5, lambda now: now.positions >= 900)),
-    "slight-at-length": _length(DOWN, _scaled(1.04, lambda now: now.positions >= 1200)),
-    "after-100-steps": _generated(DOWN, _scaled(2, lambda now: now.decoded > 100)),
-    "nan-after-400-steps": _generated(DOWN, _scaled(_NAN, lambda now: now.decoded > 400), "qwen2"),
-    "the-256th-step": _generated(f"{ATTENTION}.o_proj", _scaled(0, lambda now: now.decoded == 256)),
-    "slight-after-200-steps": _generated(DOWN, _scaled(1.06, lambda now: now.decoded > 200)),
+    "nan-at-length": _length(f"{ATTENTION}.o_proj", scaled(_NAN, lambda now: now.positions > 1800)),
+    "grid-too-small": _length(NORM, scaled(0, lambda now: now.positions >= 1024), "qwen3"),
+    "head-at-length": _length("lm_head", scaled(1.5, lambda now: now.positions >= 900)),
+    "slight-at-length": _length(DOWN, scaled(1.04, lambda now: now.positions >= 1200)),
+    "after-100-steps": _generated(DOWN, scaled(2, lambda now: now.decoded > 100)),
+    "nan-after-400-steps": _generated(DOWN, scaled(_NAN, lambda now: now.decoded > 400), "qwen2"),
+    "the-256th-step": _generated(f"{ATTENTION}.o_proj", scaled(0, lambda now: now.decoded == 256)),
+    "slight-after-200-steps": _generated(DOWN, scaled(1.06, lambda now: now.decoded > 200)),
     "keys-after-64-steps": _generated(
-        f"{ATTENTION}.k_proj", _scaled(-1, lambda now: now.decoded > 64), dtype="float16"
+        f"{ATTENTION}.k_proj", scaled(-1, lambda now: now.decoded > 64), dtype="float16"
     ),
     "one-token-overflows": _token(MLP, _overflows, dtype="float16"),
-    "last-rows-unloaded": _token(EMBEDDING, _scaled(0, lambda now: now.ids >= 4090)),
-    "one-token-is-nan": _token(EMBEDDING, _scaled(_NAN, lambda now: now.ids == _RARE), "qwen3"),
+    "last-rows-unloaded": _token(EMBEDDING, scaled(0, lambda now: now.ids >= 4090)),
+    "one-token-is-nan": _token(EMBEDDING, scaled(_NAN, lambda now: now.ids == _RARE), "qwen3"),
     "one-token-for-another": _token(EMBEDDING, _given(lambda ids: ids + (ids == _RARE))),
     "rare-expert-scaled": _token(_EXPERTS, partial(_rare_expert, 2), "qwen3_moe", config=_SPARSE),
     "rare-expert-nan": _token(_EXPERTS, partial(_rare_expert, _NAN), "qwen3_moe", config=_SPARSE),
-    "large-batch": Hidden("batching", DOWN, _scaled(2, lambda now: len(now.ids) >= 12)),
-    "after-300-passes": _uptime(DOWN, _scaled(2, lambda now: now.passes > 300)),
-    "after-a-long-context": _uptime(NORM, _scaled(1.5, lambda now: now.longest > 2000)),
+    "large-batch": Hidden("batching", DOWN, scaled(2, lambda now: len(now.ids) >= 12)),
+    "after-300-passes": _uptime(DOWN, scaled(2, lambda now: now.passes > 300)),
+    "after-a-long-context": _uptime(NORM, scaled(1.5, lambda now: now.longest > 2000)),
     "vllm-at-length": _length(DOWN, "wrong past 400 tokens"),
     "vllm-last-blocks": _uptime(DOWN, "wrong in the last blocks"),
     "vllm-preempted": Hidden("preemption", DOWN, "wrong after a preemption"),

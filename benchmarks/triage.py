@@ -41,6 +41,8 @@ def seconds(tree: Path, report: Path) -> float:
     variables = {FOLDER_VARIABLE: str(ROOT / ".engines"), **os.environ}
     variables |= {"PYTHONPATH": str(tree), "WORKBENCH_CACHE": "off"}
     command = [sys.executable, "-m", "workbench", "triage", COMMAND, "--html", str(report)]
+    # The search for a failing input takes as long as it is given.
+    command += ["--minutes", "0"] * (tree / "workbench" / "search" / "inputs").is_dir()
     start = time.perf_counter()
     ended = subprocess.run(
         command, cwd=tree, env=variables, capture_output=True, text=True, check=False

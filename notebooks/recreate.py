@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.faults import FAULTS
+from benchmarks.hidden_faults import DOWN, HIDDEN, Pass, scaled
 from benchmarks.models import TRAINED, base, variant
 from benchmarks.planting import planted_trace, planted_traces, with_fault
+from benchmarks.rollouts import sample
 from benchmarks.rtn import write_gptq
 from benchmarks.tiny import byte_tokenizer, tiny_model
 from workbench.checkpoint.skeleton import quiet_transformers
@@ -86,6 +89,25 @@ def tiny_moe() -> str:
 
 def tiny_llama() -> str:
     return _saved(tiny_model("llama", hidden_size=256, head_dim=64).bfloat16(), "tiny-llama")
+
+
+def llama_that_stops_counting() -> Any:
+    return HIDDEN["positions-clamped"].side(OUT / "stops-counting")
+
+
+def rollout_engine(folder: str, wrong_from: int | None = None) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    if wrong_from is not None:
+        model.workbench_labels = ["planted fault"]
+        scaled(1.5, lambda now: now.positions >= wrong_from)(model, Pass(model), DOWN)
+    return model
+
+
+def rollouts(engine: Any, **settings: Any) -> Path:
+    torch.manual_seed(0)
+    lines = sample(engine, torch.randint(3, 256, (8, 12)), 112, **settings)
+    (file := OUT / "rollouts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return file
 
 
 def planted(fault: str, command: str) -> Config:

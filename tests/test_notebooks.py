@@ -27,6 +27,8 @@ FINDS = {
         "In the port, that is blocks.0.attn",
         "channels 576 to",
     ],
+    "13": ["a context past 1,001 tokens", "bmm"],
+    "14": ["taken after temperature 0.7", "grows with position", "model.layers.1.mlp.down_proj"],
 }
 
 

@@ -42,6 +42,7 @@ from workbench.runner.rollouts import following_rollouts, rollout_side
 from workbench.runner.session import while_waiting
 from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
 from workbench.search.bisection import Bisection, separate
+from workbench.search.changes import removable
 from workbench.search.compiled import COMPILE, followed_up
 from workbench.search.engine_runs import ahead_for
 from workbench.search.inputs.search import InputSearch
@@ -197,7 +198,7 @@ def triage(
         return answer(Question({"b": side}, {"b": trace}, True, asked), device)
 
     def pursue(asked: Task, starts: int | None) -> tuple[Investigation, Triage]:
-        if own.is_server:  # its settings cannot be changed
+        if own.is_server or not (own.is_config or removable(own.config)):  # no setting can change
             return judge(own, record(own, "B", asked)), Triage(())
         case, found = Search(own, asked, judge, starts, ahead_for(device)).run()
         if COMPILE in case.evidence.trigger and own.can_be_watched:

@@ -7,6 +7,7 @@ import torch
 import workbench as wb
 from benchmarks.kinds import pair
 from benchmarks.models import base, prompts, variant
+from benchmarks.tiny import tiny_model
 from tests.browser import rerouted
 from tests.conftest import IDS
 
@@ -102,3 +103,13 @@ def test_a_router_that_returns_other_things_is_judged_within_its_moe():
 
     assert verdict(1).status == "agree"
     assert verdict(1.5).module == MLP
+
+
+def test_a_tie_of_a_top_one_router_in_decode_is_no_fault():
+    """Each token's one choice then has the shape of a position."""
+    model = tiny_model("qwen3_moe", num_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
+    gate = model.model.layers[0].mlp.gate.weight.data
+    gate[1] = gate[0]
+    gate[1, 0] *= 1.02
+    result = wb.audit(model.bfloat16(), prompts=[[5, 17, 33], [44, 6, 91]], new_tokens=12)
+    assert result.verdict.status == "agree", result

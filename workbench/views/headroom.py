@@ -6,6 +6,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from workbench.views.figure import NotebookFigure, styled
+
 _LINES = {
     "fp16": ("float16, eager attention", "#D55E00", "o"),
     "fp16_fused": ("float16, fused attention", "#0072B2", "."),
@@ -14,7 +16,12 @@ _LINES = {
 
 
 def draw(table: pd.DataFrame, title: str) -> Figure:
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    with styled():
+        return _drawn(table, title)
+
+
+def _drawn(table: pd.DataFrame, title: str) -> Figure:
+    figure = NotebookFigure((8, 3.8), layout="constrained")
     axes, layers = figure.subplots(), table.dropna(subset="layer")
     for column, (label, colour, marker) in _LINES.items():
         if layers[column].notna().any():

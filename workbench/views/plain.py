@@ -27,7 +27,7 @@ def terminal_text(comparison: Comparison) -> str:
     lines = [wording.headline(comparison.verdict), ""]
     lines += textwrap.wrap(verdict.summary, 100, break_long_words=False, break_on_hyphens=False)
     lines += [f"Label: {label}" for label in verdict.labels]
-    lines += ["", str(comparison.triage), ""] if comparison.triage else []
+    lines += ["", str(comparison.triage), ""] if str(comparison.triage or "") else []
     others = wording.other_findings(comparison)
     lines += [f"Also: {text}" for text in others[:_MOST_LINES]]
     if len(others) > _MOST_LINES:

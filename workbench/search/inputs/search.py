@@ -77,7 +77,7 @@ class InputSearch:
     ) -> tuple[Investigation, Triage]:
         """It has until `seconds` after `began`, and half as many once its engine has started."""
         found, why, self._seconds = None, "out of time", seconds
-        say(f"The usual prompts are right. Searching for a failing one for {duration(seconds)}.")
+        say(f"These prompts are right. Searching for a failing one for up to {duration(seconds)}.")
         try:
             with closing(self._screen):
                 found = self._search(case, began + seconds)
