@@ -1,6 +1,7 @@
 """Rollouts under the field names of vLLM, SGLang, verl and TRL."""
 
 import json
+import math
 
 import pytest
 
@@ -74,3 +75,8 @@ def test_a_file_past_the_limit_is_refused_at_that_line(read, monkeypatch):
     monkeypatch.setattr(rollouts, "MOST_TOKENS", 12)
     with pytest.raises(wb.UsageError, match="limit of 12 tokens at line 3"):
         read(OURS, OURS, OURS, "not even read")
+
+
+def test_null_is_a_nan_and_a_response_may_repeat_the_end_of_sglangs_prompt(read):
+    (one,) = read({"input_ids": [5, 7], "meta_info": {"output_token_logprobs": [[None, 7, None]]}})
+    assert one.prompt_ids == (5, 7) and math.isnan(one.logprobs[0]) and not one.unscored

@@ -424,3 +424,13 @@ def test_wrong_calls_are_refused(checkpoint):
         wb.Config.parse("engine=vllm,conditions=prefix")
     with pytest.raises(wb.UsageError, match="no serving conditions"):
         wb.audit("conditions=Prefix-Cache", model=checkpoint)
+
+
+def test_crashes_of_one_type_in_different_functions_are_not_the_same_failure(search):
+    def fault(pairs, met):
+        where = "load_scales" if "tp" in pairs else "allocate"
+        frames = f'Traceback:\n  File "x.py", line 1, in {where}\nValueError'
+        crash = Outcome("failed", "load", "ValueError", frames, exception="ValueError")
+        return ("tp" not in pairs or "kv_cache_dtype" in pairs) and crash
+
+    assert search(fault)[0].trigger == ("kv_cache_dtype",)

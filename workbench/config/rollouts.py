@@ -26,7 +26,7 @@ _LOGPROBS = (
     *("output_token_logprobs", "rollout_log_probs", "rollout_logprobs", "response_logprobs"),
     *("sampling_per_token_logps", "logprobs", "log_probs"),
 )
-_MASK = ("response_mask", "completion_mask", "loss_mask")
+_MASKS = (("response_mask", "completion_mask", "loss_mask"), ("tool_mask", "env_mask"))
 _ANSWERS, _NESTED = ("outputs", "choices"), ("meta_info", "sampling_params")
 _ROUNDED_UP = 0.01  # a logprob that was computed in 16 bits may be this far above zero
 
@@ -79,15 +79,15 @@ def _ids(name: str, value: Any) -> list[int]:
     return [*map(int, value)]
 
 
-def _logprob(entry: Any, token: int) -> float | None:
+def _logprob(entry: Any, token: int) -> float:
     """A number, SGLang's triple, TRL's list of one, vLLM's table by id, or OpenAI's object."""
     if isinstance(entry, dict):
         entry = entry if "logprob" in entry else entry.get(str(token), "absent")
         entry = entry.get("logprob") if isinstance(entry, dict) else entry
     elif isinstance(entry, list) and (len(entry) == 1 or entry[1:2] == [token]):
         entry = entry[0]
-    if entry is None:
-        return None
+    if entry is None:  # as TRL and many writers of JSON have a NaN
+        return math.nan
     if type(entry) not in (int, float):
         raise ValueError(f"has no logprob for its token {token}")
     if entry > _ROUNDED_UP and math.isfinite(entry):
@@ -117,8 +117,10 @@ def _tokens(fields: Mapping[str, Any], entries: list[Any]) -> tuple[list[int], l
     prompt = _ids(
         name, in_triples(fields.get("input_token_logprobs")) if prompt is None else prompt
     )
-    if name == "input_ids" and response and prompt[-len(response) :] == response:
-        prompt = prompt[: -len(response)]  # a trainer's input has both
+    # A trainer's input has the response too, and a request to SGLang does not.
+    is_whole = name == "input_ids" and _LOGPROBS[0] not in fields
+    if is_whole and response and prompt[-len(response) :] == response:
+        prompt = prompt[: -len(response)]
     return prompt, response
 
 
@@ -133,7 +135,8 @@ def _rollout(line: int, fields: Mapping[str, Any]) -> Rollout:
         raise ValueError(f"has {len(response):,} response tokens, and {len(entries):,} in {name}")
     real = _flags("attention_mask", fields.get("attention_mask"), len(prompt) + len(response))
     in_prompt = _flags("prompt_mask", fields.get("prompt_mask"), len(prompt))
-    sampled = _flags(*_named(fields, _MASK), len(response))
+    masks = (_flags(*_named(fields, names), len(response)) for names in _MASKS)
+    sampled = map(all, zip(*masks))
     rows = [
         (token, _logprob(entry, token) if is_sampled else None)
         for token, entry, is_sampled, is_real in zip(

@@ -92,7 +92,15 @@ def _reads_an_unmodelled_cache(replay: Replay, errors: ModuleErrors) -> bool:
 
 
 def _depends_on_the_unrecorded(replay: Replay, errors: ModuleErrors) -> bool:
-    """Routes that were not recorded can differ by a tie, but not for most tokens."""
+    """Routes that were not recorded can differ by a tie, but not for most tokens. So can the keys
+    that a sparse attention selects, once there are more than it takes.
+    """
+    indexer = getattr(replay.modules[errors.module], "indexer", None)
+    if (most := getattr(indexer, "index_topk", None)) is not None:
+        first, row = errors.first_fault()
+        rows = replay.trace.rows(first.record)
+        if rows and rows.position[row] >= most:
+            return True
     facts = replay.trace.modules[errors.module]
     is_routed = not facts.leaf and is_moe(replay.modules[errors.module])
     return not (facts.replayable or (is_routed and errors.typical > errors.allowed()))

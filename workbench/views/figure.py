@@ -334,7 +334,9 @@ def _rollouts(axes: Axes, trace: Trace, scored: Scored) -> None:
     shown = np.union1d(worst, np.arange(0, len(errors), math.ceil(len(errors) / _MOST_DOTS)))
     title = "Difference of each logprob from the checkpoint's in float32 (nats)"
     floor = log_panel(axes, title, [*errors.clip(min=scored.allowed / 1e3), scored.allowed], True)
-    axes.axhspan(floor / 2, scored.allowed, color=HEALTHY, alpha=0.16, lw=0, label="one token may")
+    axes.axhspan(
+        floor / 2, scored.allowed, color=HEALTHY, alpha=0.16, lw=0, label="allowed for one"
+    )
     dots = errors[shown].clip(floor, np.finfo(np.float32).max)
     axes.plot(positions[shown], dots, ".", color=MUTED, markersize=3, alpha=0.5, label="one token")
     if scored.by_position:

@@ -13,6 +13,8 @@ from benchmarks.planting import planted_traces
 from benchmarks.rtn import write_gptq
 from benchmarks.tiny import byte_tokenizer, tiny_model
 from tests.conftest import IDS, save
+from workbench.engines.sizing import trace_bytes
+from workbench.engines.task import Task
 
 pytestmark = pytest.mark.slow
 EAGER = "engine=vllm,arg.enforce_eager=true"
@@ -123,3 +125,19 @@ def test_a_pasted_flag_that_did_not_take_effect_is_a_gap(one_rank):
     ]
     listed = result.to_markdown().partition("Not applied in B:")[2].partition("Not covered")[0]
     assert "add lora=" in listed and "VLLM_USE_V1" in listed and "--port" not in listed
+
+
+def test_each_rank_counts_in_the_size_of_a_trace(one_rank):
+    two = traces(RIGS["vllm ranks"])[1][""]
+    model, task = two.manifest.model.config, Task([], 0)
+    estimated = [trace_bytes(model, task, 1, 4, "full", ranks) for ranks in (1, 2)]
+    real = two.path.stat().st_size / one_rank[""].path.stat().st_size
+    assert estimated[1] / estimated[0] == pytest.approx(real, rel=0.25) and real > 1.3
+
+
+def test_a_command_gets_the_servers_defaults_and_not_those_of_the_class():
+    def budget(paste):
+        trace = wb.capture(paste, model=checkpoint("llama"), prompts=IDS[:1], new_tokens=1)
+        return trace.manifest.detail.limits["step"]
+
+    assert budget("vllm serve m --enforce-eager") < budget('LLM("m", enforce_eager=True)')
