@@ -309,8 +309,8 @@ def _of_rollouts(
     other = against(earlier).evidence
     if other.status not in ("agree", "diverge", "collapse"):
         return case
-    first = with_earlier_weights(case.evidence.findings[0], other.findings, os.fspath(earlier))
-    return dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, findings=[first]))
+    found = with_earlier_weights(case.evidence.findings[0], other.findings, os.fspath(earlier))
+    return dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, findings=found))
 
 
 def _answered(question: Question, device: torch.device | None) -> Investigation:

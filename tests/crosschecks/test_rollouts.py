@@ -107,6 +107,8 @@ def test_stale_weights_are_named_only_if_they_fit(audit, folder, tmp_path):
     lines = rolled_out(engine(others[0]))
     causes = [audit(lines, earlier=other).findings[0].causes for other in others]
     assert causes == [("stale_weights",), ()]
+    mixed = audit([*lines, *rolled_out(engine(others[1]))[:2]], earlier=others[0])
+    assert list(mixed.failures.kind) == ["weights"] * 6 + ["arithmetic"] * 2
 
 
 def test_a_late_fault_grows_with_position_and_following_names_its_module(audit, folder, tmp_path):

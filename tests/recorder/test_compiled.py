@@ -67,6 +67,7 @@ def test_recording_leaves_the_compiled_logits_as_they_were(checkpoint):
 def test_a_norm_inside_a_span_is_named_and_leaving_it_uncompiled_is_a_cure_that_ran():
     a, b = pair(torch.float32)
     b.get_submodule(NORM).__class__ = wrong_when_compiled(LlamaRMSNorm, 1.2)
+    b.model.layers[0].mlp.register_forward_hook(lambda *_: None)  # a user's own
     result = wb.compare(a, whole(b, "eager"), **ASK)
     assert (result.verdict.module, result.verdict.trigger) == (NORM, ("compile",)), result
     assert f"Cure: leave uncompiled: {NORM}" in repr(result.find_cure())

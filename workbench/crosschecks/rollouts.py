@@ -156,6 +156,8 @@ class RolloutJudge:
         return wrong | (errors > t.MARGIN * flipped.clamp(min=self._worst()))
 
     def growth(self) -> str:
+        if not self.errors.isfinite().all():
+            return "The figures leave out what is not finite"
         bands = [(start, self.excess(rows)) for start, rows in self.bands()]
         if len(bands) < 2:
             return "The rollouts are too short to show whether the error grows with position"
@@ -249,7 +251,8 @@ class RolloutJudge:
         )
         if self.tempered:
             stated = listing(sorted({s.temperature for s in file.sequences if s.temperature}), 3)
-            scored = replace(scored, against=f"{scored.against} at the temperature {stated}")
+            against = f"{scored.against} at each line's temperature ({stated})"
+            scored = replace(scored, against=against)
         if wrong.any():
             index = int(file.owners[row := int(wrong.nonzero()[0])])
             scored = replace(scored, first=(index, row - file.starts[index]))

@@ -114,16 +114,19 @@ def with_cause(reference: Reference, finding: Finding, scored: Scored) -> Findin
     return finding.replace(why=why, causes=(*settings,))
 
 
-def with_earlier_weights(finding: Finding, earlier: Sequence[Finding], name: str) -> Finding:
-    """`earlier` are the findings against another checkpoint."""
-    wrong = {where.prompt for where in finding.places}
-    fit = wrong - {where.prompt for one in earlier for where in one.places}
-    if 2 * len(fit) <= len(wrong):
-        return finding.replace(
-            why=". ".join(filter(None, [finding.why, f"They do not fit {name} either"]))
-        )
-    some = "every one" if fit == wrong else f"{len(fit):,}"
-    why = f"The engine had stale weights: of the {count(len(wrong), 'wrong rollout')}, {some} fit"
-    return finding.replace(
-        kind="weights", why=f"{why}{'s' * (fit == wrong)} {name}", causes=("stale_weights",)
-    )
+def with_earlier_weights(finding: Finding, earlier: Sequence[Finding], name: str) -> list[Finding]:
+    """`earlier` are the findings against another checkpoint. The rollouts that are wrong there too
+    keep a finding of their own.
+    """
+    still = {where.prompt for one in earlier for where in one.places}
+    stale = tuple(where for where in finding.places if where.prompt not in still)
+    others = tuple(where for where in finding.places if where.prompt in still)
+    if len(stale) <= len(others):
+        why = ". ".join(filter(None, [finding.why, f"Most do not fit {name} either"]))
+        return [finding.replace(why=why)]
+    why = f"The engine had stale weights: {name} explains {len(stale):,} of the "
+    why += count(len(finding.places), "wrong rollout")
+    found = [finding.replace(kind="weights", why=why, causes=("stale_weights",), places=stale)]
+    what = f"has {count(len(others), 'wrong rollout')} that {name} does not explain either"
+    found += [finding.replace(what=what, why=None, causes=(), places=others)] * bool(others)
+    return [f.replace(prompt=f.places[0].prompt, position=f.places[0].position) for f in found]

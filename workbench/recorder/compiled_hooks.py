@@ -21,7 +21,10 @@ class CompiledRecorder(Recorder):
 
     def __init__(self, model: nn.Module, sink: Sink, linears: Mapping[nn.Module, Watched]) -> None:
         super().__init__(model, sink.spool, sink=sink)
-        del self._modules[ROOT]
+        # A graph is guarded on the hooks that it traced. With one more, it would run as Python.
+        for name, module in [*self._modules.items()]:
+            if name == ROOT or module._forward_hooks or module._forward_pre_hooks:
+                del self._modules[name]
         self._names = {module: name for name, module in self._modules.items()}
         self._matmuls, self._spans = Matmuls(linears, self._matmul), Spans()
         self.may_tape = False

@@ -101,7 +101,7 @@ def _narrowed(case: Investigation, first: Finding, eager: Trace, rejudge: Rejudg
 
 
 def _laid_on(case: Investigation, first: Finding, name: str) -> Investigation:
-    why = "Of the modules in that span, it is the smallest that is right once left uncompiled"
+    why = "It is the smallest module that makes the side right when it is left uncompiled"
     layer = case.seen.traces[first.side].modules[name].layer
     named = first.replace(module=name, layer=layer, why=". ".join(filter(None, [why, first.why])))
     results = {side: dict(own) for side, own in case.evidence.results.items()}

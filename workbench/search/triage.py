@@ -32,6 +32,7 @@ from workbench.verdict.evidence import Evidence
 from workbench.verdict.rules import Gap, decide
 from workbench.verdict.trigger import RIGHT_ALONE, quoted, trigger_words
 
+_FEW_IDS = 12
 _PLAIN_VALUE = re.compile(r"[\w.:+-]{1,24}", re.ASCII)  # a sentence quotes no JSON, path or prose
 
 
@@ -65,7 +66,8 @@ class Triage:
         lines += [f"  {start.outcome}: {start.command}" for start in self.starts]
         if self.prompts and self.new_tokens:
             size = f"{count(sum(map(len, self.prompts)), 'token')}, and {self.new_tokens:,} new"
-            lines += [f"Shortest failing input: {size}."]
+            ids = f" Its ids: {listing(self.prompts)}." * (sum(map(len, self.prompts)) <= _FEW_IDS)
+            lines += [f"Shortest failing input: {size}.{ids}"]
         if self.failing:
             under = f", under {listing(self.conditions)}" if self.conditions else ""
             lines += [f"Smallest failing command{' so far' * bool(self.stopped)}{under}:"]

@@ -69,6 +69,7 @@ def test_a_fault_at_length_gives_the_shortest_prompt_as_a_file(folder, tmp_path)
     [
         (lambda now: now.decoded > 40, DOWN, "generated_length", (None, 42)),
         (lambda now: now.ids == 251, EMBEDDING, "token", (1, 1)),
+        (lambda now: now.ids == 0, DOWN, "token", (2, 1)),  # its embedding is all zeros
         (lambda now: now.passes > 100, DOWN, "uptime", (None, 8)),
     ],
 )

@@ -122,9 +122,10 @@ class Plan:
         are asked again: repeated, and at the start of a text.
         """
         order = self.corpus.oddest_first(reference_for(self.screen.side, self.first))
-        start = self.corpus.start
-        size = max(min(_ROW, self.longest - 1) - len(start), 1)
-        rows = [(*start, *order[at : at + size]) for at in range(0, len(order), size)]
+        # An ordinary token comes first. Alone, an embedding of zeros would stay zero throughout.
+        start, lead = self.corpus.start, self.corpus.text(len(self.corpus.start) + 1)
+        size = max(min(_ROW, self.longest - 1) - len(lead), 1)
+        rows = [(*lead, *order[at : at + size]) for at in range(0, len(order), size)]
         for number, at in enumerate(range(0, len(rows), _ROWS), 1):
             yield self._batch(rows[at : at + _ROWS])
             self.swept |= {*order[: (at + _ROWS) * size]}
@@ -217,7 +218,7 @@ class Plan:
 
 def _left(kind: str, probe: Probe | None) -> str:
     if kind == "length" and probe:
-        return f"contexts from {count(probe.context, 'token')} on"
+        return f"prompts of {count(min(map(len, probe.prompts)), 'token')} and more"
     return {
         "generation": "a long generation",
         "state": "the state of the cache",
