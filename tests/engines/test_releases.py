@@ -76,5 +76,5 @@ def test_a_config_that_the_installed_release_rejects_is_a_gap(tmp_path):
     result = wb.compare(*traces, model=folder)
     assert result.verdict.status == "inconclusive"
     assert any("attention_bias" in gap.why for gap in result.gaps)
-    with pytest.raises(wb.UsageError, match="attention_bias"):
-        wb.audit(traces[1], model=folder)
+    audit = wb.audit(traces[1], model=folder).verdict
+    assert audit.status == "inconclusive" and "attention_bias" in audit.summary

@@ -57,7 +57,7 @@ def test_however_it_is_compiled_the_fault_has_a_module_and_a_trigger(compiled):
 
 
 def test_recording_leaves_the_compiled_logits_as_they_were(checkpoint):
-    result = wb.audit("dtype=bf16,compile=inductor", model=checkpoint, **ASK)
+    result = wb.audit("dtype=bf16,compile=inductor,layers=2", model=checkpoint, **ASK)
     assert result.verdict.status == "agree", result
     manifest = result.trace_b.manifest
     assert manifest.detail.compiled and not manifest.detail.overrides
@@ -65,7 +65,7 @@ def test_recording_leaves_the_compiled_logits_as_they_were(checkpoint):
 
 
 def test_a_norm_inside_a_span_is_named_and_leaving_it_uncompiled_is_a_cure_that_ran():
-    a, b = pair(torch.float32)
+    a, b = pair(torch.float32, num_hidden_layers=2)
     b.get_submodule(NORM).__class__ = wrong_when_compiled(LlamaRMSNorm, 1.2)
     b.model.layers[0].mlp.register_forward_hook(lambda *_: None)  # a user's own
     result = wb.compare(a, whole(b, "eager"), **ASK)

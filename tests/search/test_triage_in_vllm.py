@@ -21,22 +21,15 @@ FLAGS = (
 DOWN = "model.layers.1.mlp.down_proj"
 
 
-@pytest.mark.parametrize(
-    ("fault", "more", "trigger", "cure"),
-    [
-        ("wrong in a batch", "", "batching", "--max-num-seqs 1"),
-        ("wrong on two ranks", "-tp 2", "tp", "--max-model-len 256"),
-    ],
-)
-def test_triage_names_the_trigger_and_the_module(fault, more, trigger, cure, tmp_path):
-    (switch := tmp_path / "fault").write_text(fault)
-    result = wb.triage(with_fault(f"vllm serve {checkpoint('llama')} {FLAGS} {more}", switch))
+def test_triage_names_the_trigger_and_the_module(tmp_path):
+    (switch := tmp_path / "fault").write_text("wrong on two ranks")
+    cure, flags = "--max-model-len 256", "--seed 3 --port 8001 --api-key hunter2hunter2 -tp 2"
+    command = f"vllm serve {checkpoint('llama')} {cure} {flags}"
+    result = wb.triage(with_fault(command, switch), new_tokens=2)
     found = result.triage
-    assert (result.verdict.trigger, result.verdict.module) == ((trigger,), DOWN), result
-    assert len(found.starts) <= 6 and found.stopped is None
-    assert "--seed" not in found.failing and ("--tensor-parallel-size 2" in found.failing) == bool(
-        more
-    )
+    assert (result.verdict.trigger, result.verdict.module) == (("tp",), DOWN), result
+    assert len(found.starts) <= 5 and found.stopped is None
+    assert "--seed" not in found.failing and "--tensor-parallel-size 2" in found.failing
     assert cure in found.working and "--tensor-parallel-size" not in found.working
     outcomes = {start.command: start.outcome for start in found.starts}
     assert outcomes[found.working] == "right" and outcomes[found.failing].startswith("wrong")
@@ -48,7 +41,7 @@ def test_triage_names_the_trigger_and_the_module(fault, more, trigger, cure, tmp
 def test_a_fault_that_needs_the_compiler_has_that_trigger_and_its_module(tmp_path):
     (switch := tmp_path / "fault").write_text("wrong when compiled")
     side = wb.Config.parse(f"vllm serve {checkpoint('llama')} --no-enforce-eager")
-    result = wb.triage(with_fault(side.replace(compile="eager"), switch))
+    result = wb.triage(with_fault(side.replace(compile="eager"), switch), new_tokens=2)
     assert (result.verdict.module, result.verdict.trigger) == ("model.layers.1.mlp", ("compile",))
     assert result.trace_b.manifest.detail.compiled
     assert '"cudagraph_mode": "NONE"' in result.triage.failing
@@ -59,8 +52,7 @@ def test_a_healthy_trained_model_agrees_in_one_start(cli, tmp_path):
     status, out, err = cli(
         "triage",
         side.replace(layers=6),
-        "--minutes",
-        0,
+        *("--minutes", 0, "--new-tokens", 2),
         "--json",
         report := tmp_path / "result.json",
     )

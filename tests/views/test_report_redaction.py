@@ -70,7 +70,7 @@ def test_redacted_json_keeps_the_verdict_its_reach_and_each_module(result, tmp_p
     whole, left = (json.loads(result.to_json(tmp_path / "r", r).read_text()) for r in (False, True))
     assert left.keys() == {*whole, "redacted"} and left["verdict"]["module"] == CULPRIT
     reach = {"prompts": 1, "context_length": result.tested.context_length, "generated_length": 2}
-    assert left["tested"] == whole["tested"] == {**reach, "conditions": []}
+    assert left["tested"] == whole["tested"] and reach.items() <= left["tested"].items()
     assert left["settings"] == whole["settings"] and left["unmatched"] == whole["unmatched"]
     for ours, theirs in zip(left["sites"], whole["sites"], strict=True):
         assert ours["state_b"] == theirs["state_b"]

@@ -82,12 +82,16 @@ def test_a_fault_that_hooks_drive_away_is_inconclusive(one_rank):
 
 def test_a_pasted_command_on_a_4_bit_checkpoint_agrees_with_gptqmodel(tmp_path, cli):
     """This mode would compile the hooks, so it first runs as it is, in a process of its own."""
-    model = write_gptq(tiny_model("llama", **WIDE), tmp_path / "model", tokenizer=byte_tokenizer())
+    model = write_gptq(
+        tiny_model("llama", **WIDE, num_hidden_layers=1),
+        tmp_path / "model",
+        tokenizer=byte_tokenizer(),
+    )
     paste = f"$ vllm serve {model} \\\r\n --dtype bfloat16 -cc.mode=1 --api-key hunter2hunter2"
     report = tmp_path / "result.json"
     status, out, err = cli(
         *("compare", "--a", "engine=gptqmodel,dtype=bf16", "--b", paste, "--json", report),
-        *("--prompt-json", json.dumps(IDS[0]), "--new-tokens", 3),
+        *("--prompt-json", json.dumps(IDS[0]), "--new-tokens", 2),
     )
     assert status == 0, out + err
     assert "compile: off" in out
