@@ -8,6 +8,7 @@ from benchmarks.faults import FAULTS
 from benchmarks.models import base, prompts, variant
 from benchmarks.tiny import byte_tokenizer
 from workbench.cli import main
+from workbench.runner import warm
 
 ROOT = Path(__file__).parents[1]
 IDS = [[5, 17, 33, 9, 120, 64, 7, 200, 31, 88, 14, 150], [44, 6, 91]]
@@ -43,6 +44,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_engine_stays_warm():
+    """The tests go back and forth among more environments than a user has."""
+    warm._MOST_SERVERS = 6
 
 
 def save(model, folder):

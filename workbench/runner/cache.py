@@ -31,6 +31,7 @@ from workbench.base.files import PathLike, cache_home, cache_is_off, replacing, 
 from workbench.base.privacy import Scrubber, is_secret
 from workbench.base.text import count
 from workbench.checkpoint.adapter import adapter_at_hand
+from workbench.config.paste import is_offline
 from workbench.engines.spec import specs
 from workbench.engines.task import Task
 from workbench.recorder.environment import describe_environment
@@ -219,7 +220,7 @@ def _facts(side: Side, task: Task) -> Facts | None:
     named = [os.path.expanduser(v) for v in (*config.args.values(), *config.env.values())]
     try:
         return {
-            "config": [str(config), bool(config.pasted), config.ignored],
+            "config": [str(config), bool(config.pasted), is_offline(config), config.ignored],
             "task": dataclasses.asdict(task),
             "workbench": _own_source(),
             "hardware": _hardware(),

@@ -27,6 +27,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from workbench.base.files import stamp
+from workbench.base.forking import release_openmp_threads
 from workbench.base.heap import young_collections_only
 from workbench.config.engines import WARM_UP
 from workbench.runner import worker
@@ -45,7 +46,6 @@ _IMPORTS = (
 )
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # else asking for a GPU starts the driver
 _NOT_INITIALIZED = 3  # CUDA's error code
-_RELEASE_THREADS = 2  # omp_pause_hard
 
 
 class Request(TypedDict):
@@ -70,8 +70,7 @@ def _import_all() -> None:
         ).get_checkpoint_conversion_mapping("")
     os.environ.pop(_ASK_NVML)
     os.environ.update({} if asked is None else {_ASK_NVML: asked})
-    with suppress(OSError, AttributeError):  # GNU OpenMP's threads would be missing after a fork
-        ctypes.CDLL(None).omp_pause_resource_all(_RELEASE_THREADS)
+    release_openmp_threads()
     gc.freeze()  # a worker's collections then leave these pages shared
 
 

@@ -24,6 +24,8 @@ _IMPORTS = (
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.transformers",
     "workbench.engines.vllm.engine",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.entrypoints.common.cli_args",  # last, since older releases lack it
 )
 
 

@@ -8,7 +8,12 @@ result carries `LABEL`.
 
 from __future__ import annotations
 
+import multiprocessing
+from multiprocessing.context import BaseContext
+
 import torch
+
+from workbench.base.forking import release_openmp_threads
 
 LABEL = (
     "stand-ins: vLLM ran on a CPU, with its Triton kernels under an interpreter, torch code for "
@@ -40,11 +45,19 @@ def prepare() -> None:
 
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
+    from vllm.v1.executor import multiproc_executor
 
     # A CPU's weights stay where they are, and the scheduler still sleeps and wakes.
     type(current_platform).is_sleep_mode_available = lambda *platform: True
     # vLLM imports a model's class in a new interpreter, only so as not to start CUDA in this one.
     registry._run_in_subprocess = lambda inspect: inspect()
+    multiproc_executor.get_mp_context = _forking
+
+
+def _forking() -> BaseContext:
+    """With no CUDA to inherit, ranks can be forked, which spares each of them the imports."""
+    release_openmp_threads()
+    return multiprocessing.get_context("fork")
 
 
 def install(config: object) -> None:
