@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # A file's tests stay on one core, since they share engine starts.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup engines older-vllm llama-server browser demo lab lint test test-fast real-bugs accuracy families triton-sweep bench gpu-check notebooks clean
+.PHONY: setup engines older-vllm llama-cpp older-llama-cpp browser demo lab lint test test-fast real-bugs accuracy families triton-sweep llama-cpp-sweep bench gpu-check notebooks clean
 
 setup: .venv/.ready
 
@@ -34,13 +34,15 @@ older-vllm: .engines/vllm-0.33/.ready
 .engines/%/.ready: scripts/build-engine
 	PYTHON=$(PYTHON) scripts/build-engine $*
 
-# For the tests of endpoint=. It needs micromamba.
-llama-server: .engines/llama.cpp/.ready
+# conda-forge's llama.cpp, with lavapipe to run its Vulkan shaders on a CPU.
+llama-cpp: .engines/llama.cpp/.ready
 
-.engines/llama.cpp/.ready:
-	rm -rf $(@D)
-	micromamba create -q -y -p $(abspath $(@D)) --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
-	touch $@
+.engines/llama.cpp/.ready: scripts/build-llama-cpp
+	scripts/build-llama-cpp
+
+# For the tests alone: the last build that has the converter, and those around a real bug.
+older-llama-cpp: .engines/llama.cpp/.ready
+	scripts/build-llama-cpp 8224 7423 7327
 
 browser:
 	scripts/install-browser
@@ -64,7 +66,7 @@ lint: setup node_modules/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: setup engines older-vllm llama-server browser
+test: setup engines older-vllm older-llama-cpp browser
 	$(BIN)/python -m compileall -q workbench benchmarks  # once, and not in every worker
 	$(PYTEST)
 
@@ -85,6 +87,10 @@ families: setup .engines/vllm/.ready
 
 triton-sweep: setup .engines/vllm/.ready
 	$(BIN)/python -m benchmarks.triton_sweep
+
+llama-cpp-sweep: setup older-llama-cpp
+	scripts/build-llama-cpp 6441 6999 7126 7700 7880 8606 8646
+	$(BIN)/python -m benchmarks.llama_cpp.sweep
 
 bench: setup engines browser
 	$(BIN)/python -m pip install -q -e ".[peers]"

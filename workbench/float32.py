@@ -151,8 +151,9 @@ class _Logprobs:
             best.setdefault(index, []).extend(
                 list(zip(*row)) for row in zip(ids.tolist(), values.tolist())
             )
+        led = [[[*s.prompt_ids], []] for s in manifest.sequences] if tokenizer is None else None
         asked = dataclasses.replace(
-            task, prompts=[s.prompt for s in manifest.sequences], follow=None
+            task, prompts=[s.prompt for s in manifest.sequences], follow=led
         )
         sequences = []
         for index, own in enumerate(prepare(asked, tokenizer, manifest.model.config)):

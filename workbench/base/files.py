@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Union
@@ -15,6 +16,8 @@ from typing import Any, BinaryIO, Union
 from workbench.base.errors import UsageError, one_line
 
 PathLike = Union[str, "os.PathLike[str]"]
+_DIGEST_SAMPLES = 64
+_SAMPLE_BYTES = 4096
 
 
 def writable(path: PathLike) -> Path:
@@ -103,6 +106,19 @@ def stamp(path: PathLike) -> tuple[int, ...]:
     except FileNotFoundError:  # a dangling link
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def sampled_digest(paths: Iterable[Path]) -> str:
+    """A digest of evenly spaced samples of some large files."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for sample in range(_DIGEST_SAMPLES):
+                file.seek(size * sample // _DIGEST_SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def write_text(path: PathLike, text: str) -> Path:

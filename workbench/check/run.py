@@ -10,15 +10,17 @@ from workbench.base.errors import UsageError, one_line
 from workbench.base.files import PathLike
 from workbench.base.privacy import Scrubber
 from workbench.check.fit import check_fit
+from workbench.check.gguf import check_gguf
 from workbench.check.gptq import check_quantiser
 from workbench.check.inventory import take_inventory
 from workbench.check.kv_cache import check_kv_cache
 from workbench.check.packed import check_packed
-from workbench.check.report import SEVERITIES, CheckReport
+from workbench.check.report import SEVERITIES, CheckFinding, CheckReport
 from workbench.check.settings import check_settings
 from workbench.check.tensors import check_tensors
 from workbench.checkpoint.locate import (
     find,
+    gguf_named,
     hub_revision,
     weight_files,
 )
@@ -38,6 +40,8 @@ def check(model: PathLike | None, config: Config | str | None = None) -> CheckRe
     if not isinstance(name, (str, os.PathLike)):
         raise UsageError("check reads a checkpoint's files. Give its folder or its hub name.")
     name = os.fspath(name)
+    if gguf_named(name):
+        return _report(name, side, *check_gguf(find(side.replace(model=name)).folder))
     inventory, found = take_inventory(_fetch(name, side))
     found += [
         *check_settings(inventory),
@@ -47,10 +51,14 @@ def check(model: PathLike | None, config: Config | str | None = None) -> CheckRe
         *check_kv_cache(inventory),
         *(check_fit(inventory, config) if config else ()),
     ]
+    return _report(name, side, len(inventory.files.entries), found)
+
+
+def _report(name: str, side: Config, tensors: int, found: list[CheckFinding]) -> CheckReport:
     scrub = Scrubber(side.pairs()).text
     found.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     findings = dict.fromkeys(replace(f, message=scrub(f.message)) for f in found)
-    return CheckReport(scrub(name), len(inventory.files.entries), tuple(findings))
+    return CheckReport(scrub(name), tensors, tuple(findings))
 
 
 def _fetch(name: str, config: Config) -> Path:

@@ -11,9 +11,8 @@ from workbench.base.files import read_json
 from workbench.base.text import count, number
 from workbench.check.inventory import Inventory
 from workbench.check.report import CheckFinding, Severity
-from workbench.checkpoint.files import TensorFiles
 from workbench.checkpoint.lazy import tiles
-from workbench.formats.interface import ALL, FLOATS
+from workbench.formats.interface import ALL, FLOATS, Tensors
 from workbench.metrics import tolerances as t
 from workbench.metrics.outliers import Extremes, Scanner, some_values
 
@@ -25,13 +24,13 @@ def module_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-def _tiles(files: TensorFiles, key: str) -> Iterator[tuple[slice, torch.Tensor]]:
+def _tiles(files: Tensors, key: str) -> Iterator[tuple[slice, torch.Tensor]]:
     for rows in tiles(files.entries[key].shape):
         tile = files.read(key, None if rows == ALL else rows)
         yield rows, tile.float() if tile.element_size() == 1 else tile
 
 
-def _extremes(files: TensorFiles, key: str) -> Extremes:
+def _extremes(files: Tensors, key: str) -> Extremes:
     scanner = Scanner(files.entries[key].shape)
     for rows, tile in _tiles(files, key):
         scanner.add(rows, tile)
@@ -46,7 +45,7 @@ def _usual(sample: torch.Tensor, is_matrix: bool) -> float:
 
 
 def check_values(
-    files: TensorFiles,
+    files: Tensors,
     key: str,
     module: str,
     dtype: str = "",
@@ -110,7 +109,7 @@ def check_ties(inventory: Inventory) -> Iterator[CheckFinding]:
             yield CheckFinding("warning", module_of(name), message)
 
 
-def _are_copies(files: TensorFiles, one: str, two: str) -> bool:
+def _are_copies(files: Tensors, one: str, two: str) -> bool:
     """Either may be a cast of the other."""
     pairs = zip(_tiles(files, one), _tiles(files, two))
     return all(x.to(y.dtype).equal(y) or y.to(x.dtype).equal(x) for (_, x), (_, y) in pairs)

@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.base.errors import UsageError
 
+GGUF_ONLY = "gguf:"  # before an architecture that no model of transformers is known to stand for
 _SPELLINGS = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers"),
     "width": ("hidden_size", "n_embd", "d_model", "n_embed"),
@@ -56,7 +57,9 @@ def context_length(config: Mapping[str, Any]) -> int | None:
 def outline(config: Mapping[str, object], layers: int | None = None) -> dict[str, object]:
     """What two sides must share for their sites to be comparable."""
     shape: dict[str, object] = {name: dimension(config, name) for name in ("layers", "width")}
-    return {"type": config.get("model_type"), **shape, **({"layers": layers} if layers else {})}
+    kind = config.get("model_type")
+    kind = None if str(kind).startswith(GGUF_ONLY) else kind
+    return {"type": kind, **shape, **({"layers": layers} if layers else {})}
 
 
 def require_same_architecture(a: Mapping[str, object], b: Mapping[str, object]) -> None:

@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint's safetensors files, read one slice at a time."""
+"""The tensors in a checkpoint's safetensors or GGUF files, read one slice at a time."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from workbench.base.errors import one_line
 from workbench.base.files import stamp
 from workbench.base.text import dtype_name
+from workbench.checkpoint.gguf.view import is_view, tensors_in
 from workbench.checkpoint.locate import weight_files
 from workbench.formats.interface import Entry, Tensors
 from workbench.trace.schema import SAFETENSORS_DTYPES
@@ -32,7 +33,8 @@ class _Handle:
 
 class TensorFiles:
     def __init__(self, folder: Path) -> None:
-        self.entries: dict[str, Entry] = {}
+        self._gguf = tensors_in(folder) if is_view(folder) else None
+        self.entries: dict[str, Entry] = self._gguf.entries if self._gguf else {}
         self.unreadable: dict[str, str] = {}
         self._open: _Handle | None = None
         for path in weight_files(folder):
@@ -47,6 +49,8 @@ class TensorFiles:
                 self.unreadable[path.name] = one_line(error)
 
     def read(self, name: str, index: slice | tuple[slice, ...] | None = None) -> torch.Tensor:
+        if self._gguf:
+            return self._gguf.read(name, index)
         path, handle = self.entries[name].file, self._open
         assert path is not None
         key = (path, stamp(path))

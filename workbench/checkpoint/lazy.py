@@ -157,7 +157,11 @@ class _Reader:
         return _product(x.to(weight.dtype), weight, own["bias"])
 
     def lookup(self, key: str, ids: torch.Tensor) -> torch.Tensor:
-        table = self.weights.read(key)
+        if getattr(self.weights, "is_packed", lambda name: False)(key):  # only what is looked up
+            wanted, ids = ids.unique(return_inverse=True)
+            table = torch.cat([self.weights.read(key, slice(n, n + 1)) for n in wanted.tolist()])
+        else:
+            table = self.weights.read(key)
         return self.cast(key, nn.functional.embedding(ids.to(table.device), table))
 
 

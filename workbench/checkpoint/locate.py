@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UsageError
-from workbench.base.files import read_json
+from workbench.base.files import read_json, sampled_digest
+from workbench.checkpoint.gguf import view
+from workbench.checkpoint.gguf.header import is_gguf, parts_of
+from workbench.checkpoint.gguf.ollama import PREFIX, ollama_file
 from workbench.config.settings import Config
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder")
-_DIGEST_SAMPLES = 64
-_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class Checkpoint:
     def has_weights(self) -> bool:
         return bool(weight_files(self.folder))
 
+    @property
+    def is_gguf(self) -> bool:
+        return view.is_view(self.folder)
+
     def digest(self) -> str | None:
         return checkpoint_digest(self.folder) if self.has_weights else None
 
@@ -40,7 +44,9 @@ class Checkpoint:
 def find(config: Config) -> Checkpoint:
     """The checkpoint that a configuration names. Of a hub model, only config.json is fetched."""
     if "gguf_file" in config.args:
-        raise _no_gguf(config.args["gguf_file"])
+        raise UsageError("Name a GGUF file itself as the model, as in model=m.Q4_K_M.gguf.")
+    if file := gguf_named(str(config.model)):
+        return Checkpoint(str(config.model), view.view_of(file))
     return Checkpoint(str(config.model), _find_folder(str(config.model), hub_options(config)))
 
 
@@ -56,11 +62,21 @@ def at_hand(name: str | None, revision: str | None = None) -> Checkpoint | None:
     return Checkpoint(name, folder) if name and folder else None
 
 
-def _no_gguf(name: str) -> UsageError:
-    return UsageError(
-        f"{name} is in the GGUF format, which the workbench does not read. Name a safetensors "
-        "checkpoint, such as the one that it was converted from."
-    )
+def gguf_named(name: str) -> Path | None:
+    """A GGUF file, a folder whose only weights are one GGUF model, or a model of Ollama's."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        files = [] if weight_files(path) else path.glob("*.[gG][gG][uU][fF]")
+        models = sorted({parts_of(file)[0] for file in files})
+        if len(models) > 1:
+            raise UsageError(f"{name} holds {len(models)} GGUF models. Name the file of one.")
+        return next(iter(models), None)
+    if path.exists():
+        return path if is_gguf(path) else None
+    file = ollama_file(name) if ":" in name else None
+    if file is None and name.startswith(PREFIX):
+        raise UsageError(f"Ollama's store has no {name}. See `ollama list`, or set OLLAMA_MODELS.")
+    return file
 
 
 def _find_folder(name: str, hub: dict[str, Any]) -> Path:
@@ -68,13 +84,11 @@ def _find_folder(name: str, hub: dict[str, Any]) -> Path:
 
     path = Path(name).expanduser() / (hub["subfolder"] or "")
     if path.is_dir():
-        if not weight_files(path) and any(path.glob("*.[gG][gG][uU][fF]")):
-            raise _no_gguf(name)
         if not (path / "config.json").is_file():
             raise UsageError(f"{name} has no config.json. Name the folder that holds the model.")
         return path
     if re.search(r"[-_.]gguf(:\w+)?$", name, re.IGNORECASE):
-        raise _no_gguf(name)
+        raise UsageError(f"There is no GGUF file {name!r} here. Download one, and give its path.")
     if path.exists():
         raise UsageError(f"{name} is a file. Name the folder that holds the model.")
     if not HUB_NAME.fullmatch(name):
@@ -109,6 +123,8 @@ def folder_at_hand(name: str | None, revision: str | None = None) -> Path | None
         return None
     try:
         folder = Path(name).expanduser()
+        if file := gguf_named(name):
+            return view.view_of(file)
         if not folder.is_dir():
             from huggingface_hub import try_to_load_from_cache
 
@@ -117,7 +133,13 @@ def folder_at_hand(name: str | None, revision: str | None = None) -> Path | None
                 return None
             folder = Path(cached).parent
         return folder if (folder / "config.json").is_file() and weight_files(folder) else None
-    except (ValueError, OSError, RuntimeError, ImportError):  # no such path, name or hub
+    except (
+        ValueError,
+        OSError,
+        RuntimeError,
+        ImportError,
+        UsageError,
+    ):  # no such path, name or hub
         return None
 
 
@@ -129,6 +151,8 @@ def hub_revision(folder: Path) -> str | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that a loader would read. A listed shard may be absent."""
+    if view.is_view(folder):
+        return view.files_in(folder)
     for index in sorted(folder.glob("model*.safetensors.index.json")):
         names = set(read_json(index).get("weight_map", {}).values())
         return [folder / Path(name).name for name in sorted(names)]
@@ -138,13 +162,4 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def checkpoint_digest(folder: Path) -> str:
-    """A digest of evenly spaced samples of the weight files."""
-    digest = hashlib.sha256()
-    for path in filter(Path.exists, weight_files(folder)):
-        size = path.stat().st_size
-        digest.update(str(size).encode())
-        with path.open("rb") as file:
-            for sample in range(_DIGEST_SAMPLES):
-                file.seek(size * sample // _DIGEST_SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+    return sampled_digest(filter(Path.exists, weight_files(folder)))

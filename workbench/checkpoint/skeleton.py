@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,21 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
 
     with quiet_transformers():
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def config_from(stated: Mapping[str, Any]) -> ModelConfig:
+    from transformers import CONFIG_MAPPING
+
+    with quiet_transformers():
+        return CONFIG_MAPPING[stated["model_type"]].from_dict(copy.deepcopy(dict(stated)))
+
+
+def meta_model(config: Any, trusted: bool = False) -> Any:
+    """Only its modules and their shapes. None if transformers cannot build this model."""
+    with suppress(Exception), torch.device("meta"):
+        config = type(config).from_dict({**config.to_dict(), "quantization_config": None})
+        return auto_class(config).from_config(config, trust_remote_code=trusted).eval()
+    return None
 
 
 def unknown_type(folder: Path) -> str | None:

@@ -1,4 +1,7 @@
-"""The engines' names, which are those of their folders. None of them is imported here."""
+"""The engines' names, which are those of their folders, with a dot for an underscore.
+
+None of them is imported here.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,11 @@ import pkgutil
 from pathlib import Path
 
 DEFAULT = "transformers"
-PASTED = "vllm"  # whose commands a paste holds
+PASTED = "vllm"  # whose settings a paste holds, unless it starts another
+GGUF_ENGINE = "llama.cpp"
 SERVER = "endpoint"  # it loads nothing, and asks a running server
 _FOLDERS = pkgutil.iter_modules([str(Path(__file__).parents[1] / "engines")])
-ENGINES = tuple(
-    dict.fromkeys([DEFAULT, *(m.name for m in _FOLDERS if m.ispkg and m.name != "common")])
-)
+FOLDERS = {m.name.replace("_", "."): m.name for m in _FOLDERS if m.ispkg and m.name != "common"}
+ENGINES = tuple(dict.fromkeys([DEFAULT, *FOLDERS]))
 # The variable that names a function for a new server of workers to call, as `module:function`.
 WARM_UP = "NUMERICS_WORKBENCH_WARM_UP"

@@ -14,7 +14,7 @@ from typing import Any
 from workbench.base.errors import UsageError, suggest
 from workbench.config.address import read_address
 from workbench.config.conditions import CONDITIONS, SLEEP, UPTIME, in_order
-from workbench.config.engines import DEFAULT, ENGINES, PASTED, SERVER
+from workbench.config.engines import DEFAULT, ENGINES, FOLDERS, PASTED, SERVER
 from workbench.config.pairs import decoded, join_pairs, split_pairs
 from workbench.config.paste.cleaning import clean
 from workbench.config.paste.reading import GAP, read_paste
@@ -24,7 +24,7 @@ def _spellings(**names: str) -> dict[str, str]:
     return {word: name for name, words in names.items() for word in [*words.split(), name]}
 
 
-_ENGINES = {"hf": DEFAULT, **{name: name for name in ENGINES}}
+_ENGINES = {"hf": DEFAULT, **{word: n for n in ENGINES for word in (FOLDERS.get(n, n), n)}}
 _DTYPES = _spellings(float16="fp16 half f16", bfloat16="bf16", float32="fp32 float f32", auto="")
 _KERNELS = _spellings(
     marlin="gptq_marlin",
@@ -108,6 +108,7 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     "kv_cache_dtype": _text,
     "device": _device,
     "python": _text,
+    "build": _text,
     "transformers": _release,
     "image": _text,
     "layers": _count,
@@ -161,6 +162,7 @@ class Config:
     compile: str | None = None  # None is the engine's own default
     uncompiled: tuple[str, ...] = ()
     cuda_graphs: bool = True
+    build: str | None = None  # the folder of a build of llama.cpp. A paste never sets this.
 
     def __post_init__(self) -> None:
         for key, read in _READERS.items():
@@ -195,7 +197,7 @@ class Config:
 
     @classmethod
     def parse(cls, text: str) -> Config:
-        """Read pairs such as `dtype=fp16,attention=eager`, or a pasted vLLM command."""
+        """Read pairs such as `dtype=fp16,attention=eager`, or a pasted command."""
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The configuration is empty. Write pairs such as dtype=fp16.")
         indented, text = text, text.lstrip("\ufeff").strip()
@@ -203,7 +205,7 @@ class Config:
             raise UsageError("To ask a running server, put endpoint= before its address.")
         paste = None if _starts_with_key(text) else read_paste(indented)
         if paste is not None:
-            config = cls.from_pairs([("engine", PASTED), *paste.pairs.items()])
+            config = cls.from_pairs([("engine", paste.scan.engine), *paste.pairs.items()])
             return config.replace(ignored=tuple(paste.ignored), pasted=paste.text)
         if "=" not in text:
             hint = f"Did you mean 'dtype={text}'?" if text.lower() in _DTYPES else _hint(text)

@@ -14,7 +14,6 @@ from torch import nn
 from workbench.checkpoint.lazy import LazyModel, is_linear
 from workbench.checkpoint.weights import Weights
 from workbench.formats.interface import ALL
-from workbench.formats.kv_cache import KvCache
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import SideName
 from workbench.reference.model import Reference
@@ -45,17 +44,6 @@ def in_fp8(values: torch.Tensor) -> torch.Tensor:
     """e4m3, with a scale for each row."""
     scale = values.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
     return (values / scale).to(torch.float8_e4m3fn).float() * scale
-
-
-@dataclass(frozen=True)
-class BlockCache(KvCache):
-    """llama.cpp's quantised KV cache, without the rotation by which newer builds lose less."""
-
-    dtype: torch.dtype = torch.uint8
-    bits: int = 8
-
-    def stored(self, values: torch.Tensor, layer: int, of: str) -> torch.Tensor:
-        return in_blocks(values, self.bits).to(values.dtype)
 
 
 def _in_bfloat16(values: torch.Tensor) -> torch.Tensor:

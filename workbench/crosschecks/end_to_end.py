@@ -25,12 +25,12 @@ from workbench.metrics import jumps
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, blocks, row_count, row_width
 from workbench.metrics.divergence import logit_error, relative_error
-from workbench.metrics.dtypes import roundoff, unit_roundoff, uses_tf32
+from workbench.metrics.dtypes import roundoff, unit_roundoff
 from workbench.metrics.findings import SideName
 from workbench.metrics.observation import Observation
-from workbench.metrics.question import declared_kv_dtype, is_lossy_by_choice
+from workbench.metrics.question import is_lossy_by_choice
 from workbench.recorder.slots import map_arguments, map_tensors, tensors_of
-from workbench.reference.tf32 import Tf32
+from workbench.reference.operands import narrow_operands
 from workbench.replay.moe import Selections
 from workbench.replay.pair import Prepared
 from workbench.replay.pinning import around_forward
@@ -252,7 +252,7 @@ class _Drifting:
         self, build: Callable[[], LazyModel], follows: bool = False
     ) -> list[FreeRun[torch.Tensor]]:
         selections = map(self._replay.selections, self._routes) if follows else self._routes
-        run = partial(self._run, follows and uses_tf32(self._replay.trace))
+        run = partial(self._run, follows)
         return [FreeRun(build, partial(run, *both)) for both in zip(self._lanes, selections)]
 
     def _start_rounded(self, dtype: torch.dtype) -> list[FreeRun[torch.Tensor]]:
@@ -284,7 +284,7 @@ class _Drifting:
         groups = (group for lane in self._lanes for group in lane)
         recorded = torch.cat([self._recorded(r) for group in groups for r in self._records(group)])
         own, expected = Spread.of(error_of(recorded, truth)), Spread.of(errors)
-        cache = t.FLOOR_FP8_CACHE if declared_kv_dtype(trace) else 0
+        cache = t.FLOOR_FP8_CACHE if replay.kv_cache else 0
         least = max(least, floor_of(replay, ROOT), cache)
         # With routes that were not recorded, a single token may have gone either way.
         is_sure = bool(self._routers) or not any(own and own.choices for own in self._routes)
@@ -304,7 +304,7 @@ class _Drifting:
         return torch.cat(rows)[self._replay.measure.counted(record)].double()
 
     def _run(
-        self, in_tf32: bool, groups: list[Group], routes: Selections | None, lazy: LazyModel
+        self, is_rounded: bool, groups: list[Group], routes: Selections | None, lazy: LazyModel
     ) -> torch.Tensor:
         """`[counted tokens, some features]`, step by step."""
         replay, rows, ends = self._replay, [], list[torch.Tensor]()
@@ -316,7 +316,7 @@ class _Drifting:
                 undo.enter_context(watching(lazy.model, [self._end], lambda _, x: ends.append(x)))
                 undo.enter_context(few_logits(lazy.model))
                 undo.enter_context(routes or nullcontext())
-                undo.enter_context(Tf32() if in_tf32 else nullcontext())
+                undo.enter_context(narrow_operands(replay.trace) if is_rounded else nullcontext())
                 self._hold_routes(lazy.model, group, undo)
                 stepper(as_one_step(group) if len(group) > 1 else group[0])
             widths = [step.streams["decoder"].shape[1] for step in group]

@@ -23,14 +23,13 @@ from workbench.crosschecks.emulated import (
     BF16_FILE,
     FOUR_BITS,
     FP8,
-    BlockCache,
     Emulation,
     GgufTypes,
     gguf_types,
 )
 from workbench.crosschecks.texts import logits_of, texts_of
-from workbench.engines.endpoint.precision import BLOCK_CACHES, Precision
-from workbench.formats.kv_cache import KvCache
+from workbench.engines.endpoint.precision import Precision
+from workbench.formats.kv_cache import BlockCache, KvCache
 from workbench.formats.registry import layout_of
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, is_fine, roundoff, unit_roundoff
@@ -39,6 +38,7 @@ from workbench.metrics.jumps import plain_bounds
 from workbench.metrics.question import quantisation
 from workbench.metrics.resolution import logit_dtype, reporting_error
 from workbench.reference.model import Reference
+from workbench.reference.operands import narrow_operands
 
 _SERVE_WIDER = "Serve the same conversion as F16, and audit that."
 
@@ -106,8 +106,7 @@ class _Judge:
         self.trace = trace = reference.traces[side]
         self.sequences = trace.manifest.sequences
         self.precision = Precision.recorded(trace.manifest.effective)
-        bits = BLOCK_CACHES.get(str(self.precision.kv_cache_dtype))
-        self.kv_cache = BlockCache(bits=bits) if bits else reference.kv_cache(side)
+        self.kv_cache = reference.kv_cache(side)
         rows = [trace.read(record) for record in trace.logits]
         self.lengths, k = [len(own) for own in rows], rows[0].shape[1] // 2
         self.ids = [own[:, k:-1].long() for own in rows]
@@ -167,7 +166,8 @@ class _Judge:
                 if emulation
                 else reference.model(side, kind, as_loaded=True, exact=weights_only)
             )
-            return _rms(self.run(lazy, kv_cache or self.kv_cache).logprobs - centre.logprobs)
+            with narrow_operands(self.trace):
+                return _rms(self.run(lazy, kv_cache or self.kv_cache).logprobs - centre.logprobs)
 
         errors = measured(dtype)
         if dtype == "float16" and not errors.isfinite().all():  # the side may avoid that

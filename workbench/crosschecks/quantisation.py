@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from workbench.base.text import dtype_name, number, percent
+from workbench.base.text import number, percent
 from workbench.crosschecks.folds import dense_twin, uncancelled, unfolded_biases
+from workbench.formats.kv_cache import KvCache
 from workbench.metrics import tolerances as t
-from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import Code, Finding, SideName, at_module, other_side
-from workbench.metrics.question import declared_kv_dtype
 from workbench.metrics.weights import holder, weight_finding
 from workbench.reference.model import Reference
 from workbench.reference.rounded import misfit
@@ -102,12 +101,13 @@ def cache_cost(judged: Judged) -> dict[str, float]:
     return {name: cost[name] for name in replay.trace.sites if name in cost}
 
 
-def unfaithful_cache(trace: Trace, side: SideName, cost: dict[str, float]) -> list[Finding]:
+def unfaithful_cache(
+    trace: Trace, side: SideName, cache: KvCache, cost: dict[str, float]
+) -> list[Finding]:
     """The attentions that a quantised cache moves by far more than its format's own rounding, as
     when values saturate, or a large bias takes all the precision.
     """
-    name = dtype_name(declared_kv_dtype(trace))
-    u = unit_roundoff(name)
+    name, u = cache.name, cache.roundoff
     why = f"The format rounds by {percent(u)} at most, so these keys or values do not suit it"
     what = f"off for the typical token, through its {name} KV cache"
     return [

@@ -33,7 +33,7 @@ from workbench.metrics.dtypes import roundoff
 from workbench.metrics.faults import evident_faults, faults_of_b
 from workbench.metrics.findings import Check, Finding, SideName
 from workbench.metrics.observation import observe
-from workbench.metrics.question import cache_dtype, declared_kv_dtype
+from workbench.metrics.question import cache_dtype
 from workbench.reference.model import Reference
 from workbench.replay.pair import Replayed, failure, replays_of
 from workbench.replay.results import Reason, result_of
@@ -190,11 +190,10 @@ class _Checker:
             for side, (judged, *_) in self.replayed.judged.items():
                 trace = self.seen.traces[side]
                 found += unsuited_input_scales(reference, side)
-                if cache_dtype(self.seen.a) != cache_dtype(self.seen.b) and declared_kv_dtype(
-                    trace
-                ):
+                cache = judged.replay.kv_cache
+                if cache and cache_dtype(self.seen.a) != cache_dtype(self.seen.b):
                     self.cache_cost[side] = cache_cost(judged)
-                    found += unfaithful_cache(trace, side, self.cache_cost[side])
+                    found += unfaithful_cache(trace, side, cache, self.cache_cost[side])
         return found
 
     def end_to_end(self, findings: list[Finding], free_runs: EndToEnd) -> list[Finding]:

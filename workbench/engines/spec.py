@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 
-from workbench.config.engines import ENGINES
+from workbench.config.engines import ENGINES, FOLDERS
 from workbench.config.settings import Config
 from workbench.formats.limits import Limits, Loader
 
@@ -59,6 +59,11 @@ class Spec:
     compiles: bool = False  # it takes `compile=`
     # The same side in the engine's own arguments, as a pasted command can hold them.
     spelled: Callable[[Config], Config] = lambda config: config
+    require: Callable[[Config], None] = lambda config: None  # raises if a side cannot start
+    programs: Callable[[Config], list[Path]] = lambda config: []  # that it runs, outside Python
+    # Given a checkpoint and some modules, how its own quantiser leaves those dense. An engine that
+    # has this can also run them dense.
+    keep_list: Callable[[Path, Sequence[str]], str] | None = None
 
     def loader(self, family: str) -> Loader:
         return self.loaders.get(family, Loader())
@@ -66,7 +71,7 @@ class Spec:
 
 @cache
 def specs() -> dict[str, Spec]:
-    return {name: import_module(f"workbench.engines.{name}.spec").SPEC for name in ENGINES}
+    return {name: import_module(f"workbench.engines.{FOLDERS[name]}.spec").SPEC for name in ENGINES}
 
 
 def spec_of(config: Config) -> Spec:

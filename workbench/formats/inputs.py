@@ -26,6 +26,7 @@ class InputRounding:
     by_inverse: bool = False  # it multiplies by the scale's inverse, which settles ties otherwise
     emulated_in: torch.dtype | None = None  # no kernel: torch code that rounds at every step
     wide_quotient: bool = False  # or only as it finds the scale
+    scale_dtype: torch.dtype = torch.float32  # that the scale is kept in, once the codes are found
 
     def __str__(self) -> str:
         each = {TOKEN: "token", TENSOR: "call"}.get(self.group, f"{self.group} inputs")
@@ -63,7 +64,7 @@ class InputRounding:
         narrow = torch.Tensor.float if wide else self._narrow
         quotient = groups * narrow(scale.reciprocal()) if self.by_inverse else groups / scale
         codes = self.number.round(narrow(narrow(quotient) + zero))
-        rounded = ((codes - zero) * scale).flatten(1)[:, : rows.shape[1]]
+        rounded = ((codes - zero) * scale.to(self.scale_dtype)).flatten(1)[:, : rows.shape[1]]
         if self.outlier:
             rounded = torch.where((rows.abs() >= self.outlier).any(0), rows, rounded)
         return rounded.reshape(x.shape).to(x.dtype)

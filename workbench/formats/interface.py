@@ -79,6 +79,7 @@ class Reading:
 
     inputs: InputRounding | None = None
     weights: Callable[[torch.Tensor], torch.Tensor] | None = None  # a second rounding, on loading
+    by_batch: bool = False  # a batch of another size may take any other reading
 
     def __str__(self) -> str:
         again = f", and {self.weights}" if self.weights else ""

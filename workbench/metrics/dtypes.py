@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from workbench.trace.reader import Trace
+from workbench.trace.schema import OPERANDS
 
 _TF32 = 2**-11  # its unit roundoff
 _COMPUTE_DTYPES: WeakKeyDictionary[Trace, str] = WeakKeyDictionary()
@@ -51,15 +52,20 @@ def compute_dtype(trace: Trace) -> str:
     return _COMPUTE_DTYPES[trace]
 
 
-def uses_tf32(trace: Trace) -> bool:
-    return trace.manifest.effective.get("tf32") == "on"
+def operand_roundoff(trace: Trace) -> float:
+    """Of a float32 run whose products take narrower operands. Zero for any other."""
+    effective = trace.manifest.effective
+    if OPERANDS in effective:
+        return unit_roundoff(effective[OPERANDS])
+    return _TF32 if effective.get("tf32") == "on" else 0.0
 
 
 def roundoff(trace: Trace) -> float:
-    tf32 = _TF32 if uses_tf32(trace) else 0.0
     kernels = trace.manifest.effective.get("kernel", "")
     own = (dtype for dtype in ("float16", "bfloat16") if f"(in {dtype})" in kernels)
-    return max(tf32, *map(unit_roundoff, (compute_dtype(trace), "float32", *own)))
+    return max(
+        operand_roundoff(trace), *map(unit_roundoff, (compute_dtype(trace), "float32", *own))
+    )
 
 
 def is_fine(u: float) -> bool:

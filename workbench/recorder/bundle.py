@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workbench import __version__
 from workbench.base.files import PathLike, write_text
-from workbench.config.engines import ENGINES
+from workbench.config.engines import FOLDERS
 
 _PACKAGE = Path(__file__).parents[1]
 _PARTS = [
@@ -24,7 +24,7 @@ def bundled_sources() -> dict[str, str]:
     paths = [path for part in _PARTS for path in sorted(_PACKAGE.glob(part))]
     return {
         "__init__.py": f"__version__ = {__version__!r}\n",
-        **{f"engines/{name}/__init__.py": "" for name in ENGINES},
+        **{f"engines/{name}/__init__.py": "" for name in FOLDERS.values()},
         **{p.relative_to(_PACKAGE).as_posix(): p.read_text(encoding="utf-8") for p in paths},
     }
 

@@ -28,7 +28,7 @@ from workbench.checkpoint.weights import (
 )
 from workbench.checkpoint.wrapped import BASE, WrappedWeights
 from workbench.engines.spec import spec_of
-from workbench.formats.kv_cache import KvCache, stored_scales
+from workbench.formats.kv_cache import BlockCache, KvCache, stored_scales
 from workbench.formats.on_loading import OnLoading
 from workbench.formats.registry import layout_of
 from workbench.metrics.dtypes import compute_dtype, roundoff
@@ -308,7 +308,8 @@ class Reference:
 
     def kv_cache(self, side: SideName) -> KvCache | None:
         dtype, files = declared_kv_dtype(self.traces[side]), self.sources.files.get(side)
-        return KvCache(dtype, stored_scales(files.files) if files else {}) if dtype else None
+        blocks = BlockCache.recorded(self.traces[side].manifest.effective)
+        return KvCache(dtype, stored_scales(files.files) if files else {}) if dtype else blocks
 
     def weights_on(self, side: SideName, device: torch.device) -> Weights:
         """To a device, a checkpoint's layers go as they are stored, and are dequantised there."""

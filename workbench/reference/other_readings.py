@@ -7,6 +7,7 @@ absorbs and then applies with no rounding.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,13 +23,15 @@ from workbench.trace.schema import is_within
 
 @dataclass(frozen=True)
 class Others:
-    choices: list[Choice]
+    choices: Sequence[Choice]
     hidden: frozenset[str] = frozenset()  # the modules inside that some step does not show
 
 
 def other_readings(reference: Reference, side: SideName, module: str) -> Others:
     fit = reference.fits(side).get(module)
-    return Others(_by_batch(fit)) if fit else _of_hidden_weights(reference, side, module)
+    return (
+        Others(fit.others or _by_batch(fit)) if fit else _of_hidden_weights(reference, side, module)
+    )
 
 
 def _by_batch(fit: Fit) -> list[Choice]:

@@ -6,7 +6,7 @@ recorded rows and outputs, and the nearest becomes part of the reference.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -39,6 +39,7 @@ class Fit:
     clear: bool = False  # the reading leaves far less than that noise
     clipped: float = 0.0  # the median token's error from the limit of a static scale alone
     reach: float = 0.0  # the largest input
+    others: Sequence[Choice] = ()  # that batches of other sizes may take
 
     @property
     def reading(self) -> Reading:
@@ -70,7 +71,9 @@ def fit_readings(
         sources = {
             key: source for key in weights if name in trace.sites and (source := packed(key))
         }
-        calls = _calls(trace, name) if sources else []
+        each = [[AS_STORED, *source.readings(key, [key])] for key, source in sources.items()]
+        by_batch = any(reading.by_batch for own in each for reading in own)
+        calls = _calls(trace, name, by_batch) if sources else []
         beside = [f"{part}.weight" for part in fused.get(name, ())]
         choices = _choices(trace, sources, beside, calls[0][0]) if calls else []
         if len(choices) < 2:
@@ -84,6 +87,9 @@ def fit_readings(
             fits[name] = found
             if found.clear:
                 settled[kind] = (choices.index(fits[name].readings), fits[name])
+        if by_batch and name in fits:
+            others = (dict(zip(sources, own)) for own in dict.fromkeys(zip(*each)))
+            fits[name] = replace(fits[name], others=[c for c in others if c != fits[name].readings])
     return fits
 
 
@@ -100,10 +106,14 @@ def declared_readings(
     return found
 
 
-def _calls(trace: Trace, name: str) -> list[tuple[Record, Record]]:
-    """The first input and the output of a module's first calls, until they have enough rows."""
-    calls, rows = [], 0
-    for step in trace.manifest.steps:
+def _calls(trace: Trace, name: str, narrowest: bool) -> list[tuple[Record, Record]]:
+    """The first input and the output of a module's first calls, until they have enough rows. A
+    kernel that chooses by the size of its batch rounds most in the `narrowest` steps.
+    """
+    calls, rows, steps = [], 0, trace.manifest.steps
+    sizes = [len(step.streams["decoder"].token) for step in steps]
+    least = min(sizes, default=0)
+    for step in (step for step, size in zip(steps, sizes) if size == least or not narrowest):
         given, made = (trace.on_rank((step.index, name, 0, io, PRIMARY), 0) for io in ("in", "out"))
         tokens = made and trace.rows(made)
         if given and made and (tokens or made.on_patches) and given.form == "values":

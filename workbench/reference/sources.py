@@ -11,7 +11,7 @@ import torch
 
 from workbench.base.text import dtype_name
 from workbench.checkpoint.lazy import tiles
-from workbench.checkpoint.weights import CheckpointWeights, LiveWeights, Weights
+from workbench.checkpoint.weights import CheckpointWeights, LiveWeights, QuantisedWeights, Weights
 from workbench.checkpoint.wrapped import WrappedWeights
 from workbench.formats.interface import ALL
 from workbench.metrics.changes import Change, TilePair, measure_change
@@ -68,6 +68,10 @@ class Chosen:
 
     def has(self, name: str) -> bool:
         return self.source(name) is not None
+
+    def is_packed(self, name: str) -> bool:
+        source = self.source(name)
+        return isinstance(source, QuantisedWeights) and source.is_packed(name)
 
     def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
         source = self.source(name)

@@ -15,9 +15,10 @@ import torch
 
 from workbench.checkpoint.attention import LONGEST_WHOLE
 from workbench.checkpoint.experts import is_experts
+from workbench.formats.kv_cache import BlockCache
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import is_fine
-from workbench.metrics.question import declared_kv_dtype, quantisation
+from workbench.metrics.question import quantisation
 from workbench.reference.other_readings import other_readings
 from workbench.replay.errors import Measure
 from workbench.replay.measure import Measured
@@ -31,9 +32,14 @@ _TIE_RUNS = 8  # each tips a tie with even chances
 Rounding = dict[Measure, float]
 
 
+def _reads_a_quantised_cache(replay: Replay, name: str) -> bool:
+    module = replay.trace.modules[name]
+    return bool(replay.kv_cache and module.kernel and not module.leaf)
+
+
 def floor_of(replay: Replay, name: str) -> float:
     u, module = replay.measure.u, replay.trace.modules[name]
-    if not module.leaf and declared_kv_dtype(replay.trace) and module.kernel:
+    if _reads_a_quantised_cache(replay, name):
         return max(t.FLOOR_FP8_CACHE, t.MANY_ROUNDINGS * u)
     if is_fine(u):
         return t.FLOOR_FP32 * u
@@ -71,8 +77,14 @@ def with_tolerances(replay: Replay, suspects: list[ModuleErrors]) -> list[Module
     fits = replay.reference.fits(replay.side)
     rounds = {name for name, fit in fits.items() if fit.reading.inputs}
     found = study.in_own_dtype(study.remeasured)
+    # Beside keys in blocks, a kernel rounds its queries to 8 bits.
+    in_blocks = isinstance(replay.kv_cache, BlockCache)
+    coarse = {s.module for s in found if in_blocks and _reads_a_quantised_cache(replay, s.module)}
     return [
-        *study.under_jitter([one for one in found if one.module not in rounds]),
+        *study.under_jitter(
+            [s for s in found if s.module not in rounds | coarse], replay.measure.u
+        ),
+        *study.under_jitter([s for s in found if s.module in coarse], t.FLOOR_FP8_CACHE),
         *study.with_input_ties([one for one in found if one.module in rounds]),
     ]
 
@@ -99,7 +111,11 @@ class _Study:
         for name in [suspect.module for suspect in self.remeasured if suspect.faulty]:
             for other in under_other_readings(replay, name, self._asked.focus):
                 calls = _nearer(calls, other)
-                self.remeasured = self._measured_on(calls, suspects)
+                own = (s for s in suspects if s.module == name)
+                (anew,) = self._measured_on(_of_module(calls, name), [*own])
+                self.remeasured = [anew if s.module == name else s for s in self.remeasured]
+                if not anew.faulty:
+                    break
 
     def _measured_on(self, calls: Calls, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
         """Integers keep their first measurement, which alone saw other modules' router scores."""
@@ -172,15 +188,15 @@ class _Study:
             }
         return _with(suspects, seen)
 
-    def under_jitter(self, suspects: list[ModuleErrors]) -> list[ModuleErrors]:
+    def under_jitter(self, suspects: list[ModuleErrors], u: float) -> list[ModuleErrors]:
         """A run in the side's dtype is one draw, and another kernel draws differently. It is also
         of the model's own code, which may be what is wrong in 16 bits. Jitter depends on neither.
         """
         replay = self._replay
-        usual = max(t.MANY_ROUNDINGS * replay.measure.u, t.GROSS / t.MARGIN)
+        usual = max(t.MANY_ROUNDINGS * u, t.GROSS / t.MARGIN)
         claimed = {one.module: one.rounding for one in suspects}
         known = {n: {m: min(x, usual) for m, x in own.items()} for n, own in claimed.items()}
-        jitter = t.JITTER * replay.measure.u
+        jitter = t.JITTER * u
         for seed in range(_JITTER_RUNS):
             reach = t.MARGIN if seed else t.JITTER_REACH  # one draw is much like the next
             close = [
@@ -227,6 +243,10 @@ def under_other_readings(replay: Replay, name: str, focus: Focus | None) -> Iter
             replay.side, torch.float32, replay.quick_attention, choice=choice
         )
         yield replay.expected(replace(asked, selections=replay.selections()), lazy)
+
+
+def _of_module(calls: Calls, name: str) -> Calls:
+    return [pairs for pairs in calls if any(pair.record.owner == name for pair in pairs)]
 
 
 def _errs_only_beside_padding(replay: Replay, errors: ModuleErrors) -> bool:

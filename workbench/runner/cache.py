@@ -32,7 +32,7 @@ from workbench.base.privacy import Scrubber, is_secret
 from workbench.base.text import count
 from workbench.checkpoint.adapter import adapter_at_hand
 from workbench.config.paste import is_offline
-from workbench.engines.spec import specs
+from workbench.engines.spec import spec_of, specs
 from workbench.engines.task import Task
 from workbench.recorder.environment import describe_environment
 from workbench.runner.capabilities import capabilities
@@ -44,7 +44,7 @@ from workbench.trace.reader import Trace
 DEFAULT_GIB = 10.0
 _PACKAGE = Path(workbench.__file__).parent
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(zip|judged)")
-_CODE = (".py", ".so", ".cu", ".json")
+_CODE = (".py", ".so", ".c", ".cu", ".json")
 _FOR_PEOPLE = re.compile(  # no loader reads these, and a hub folder gains them at any time
     r"(readme|licen[sc]e|notice|use_policy)(\.(txt|rst))?|.*\.(md|html|pdf|png|jpe?g|gif|svg|ipynb)",
     re.IGNORECASE,
@@ -229,6 +229,7 @@ def _facts(side: Side, task: Task) -> Facts | None:
             **_adapter(config.lora),
             **_tokenizer(side.tokenizer or config.args.get("tokenizer")),
             **{path: stamp(path) for path in named if os.path.isfile(path)},
+            **{str(path): stamp(path) for path in spec_of(config).programs(config)},
             **_software(base_interpreter(config), variables),
         }
     except (_UnknownError, OSError, ValueError):

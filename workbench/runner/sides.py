@@ -15,6 +15,7 @@ from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, read_json
 from workbench.checkpoint.adapter import find_adapter, is_adapter_folder, is_hub_adapter
 from workbench.checkpoint.architecture import outline
+from workbench.checkpoint.gguf.view import in_the_form_of
 from workbench.checkpoint.locate import (
     Checkpoint,
     at_hand,
@@ -23,7 +24,7 @@ from workbench.checkpoint.locate import (
 )
 from workbench.checkpoint.skeleton import model_classes
 from workbench.checkpoint.wrapped import wraps
-from workbench.config.engines import PASTED
+from workbench.config.engines import DEFAULT, GGUF_ENGINE, PASTED
 from workbench.config.rollouts import is_rollouts
 from workbench.config.settings import COMPILED, Config
 from workbench.engines.compiling import is_compiled
@@ -102,9 +103,15 @@ SideLike = Side | Config | Trace | nn.Module | str | os.PathLike[str]
 TokenizerLike = Tokenizer | str | os.PathLike[str] | None
 
 
+def _names_a_gguf(text: str) -> bool:
+    return text.lower().endswith(".gguf") and os.path.isfile(os.path.expanduser(text))
+
+
 def _read(side: object) -> Side:
     if isinstance(side, Side):
         return side
+    if isinstance(side, (str, os.PathLike)) and _names_a_gguf(os.fspath(side)):
+        return Side(Config(model=os.fspath(side)))
     if is_rollouts(side):
         raise UsageError(f"{side} is not a trace. If it holds rollouts, audit it with its model.")
     if isinstance(side, os.PathLike) or (
@@ -175,6 +182,8 @@ def read_sides(
 
 def _of_the_same_class(side: Side, sides: list[Side]) -> Side:
     """Beside a trace of an image-text model's language model alone, load the same class."""
+    if side.checkpoint and side.checkpoint.is_gguf:
+        return _in_the_original_form(side, side.checkpoint, sides)
     roots = [s.trace.modules[ROOT].type for s in sides if s.trace and ROOT in s.trace.modules]
     assert side.checkpoint is not None
     stored = read_json(side.checkpoint.folder / "config.json") if roots else {}
@@ -185,6 +194,14 @@ def _of_the_same_class(side: Side, sides: list[Side]) -> Side:
         return side
     args = {"architectures": [alone], **side.config.args}
     return replace(side, config=side.config.replace(args=args))
+
+
+def _in_the_original_form(side: Side, own: Checkpoint, sides: list[Side]) -> Side:
+    others = [s.checkpoint for s in sides if s.checkpoint and not s.checkpoint.is_gguf]
+    if not others:
+        return side
+    folder = in_the_form_of(own.folder, read_json(others[0].folder / "config.json"))
+    return replace(side, checkpoint=replace(own, folder=folder))
 
 
 def _with_own_checkpoint(side: Side, named: str | None) -> Side:
@@ -214,6 +231,7 @@ def _configured(
     _require_adapter(config)
     if config.compiles and not spec_of(config).compiles:
         raise UsageError(f"engine={config.engine} takes no compile=. Leave it out of this side.")
+    spec_of(config).require(config)
     interpreter(config)
     return replace(side, config=config, checkpoint=checkpoint)
 
@@ -253,6 +271,15 @@ def _require_adapter(config: Config) -> None:
 
 def _with_its_engine(config: Config, checkpoint: Checkpoint) -> Config:
     """An engine with no quantised kernels of its own hands over to one that is installed."""
+    if checkpoint.is_gguf and config.engine not in (DEFAULT, GGUF_ENGINE):
+        raise UsageError(
+            f"{config.model} is a GGUF file, which only engine={GGUF_ENGINE} runs here. For "
+            f"{config.engine}, name the checkpoint that it was converted from."
+        )
+    if checkpoint.is_gguf:
+        return config.replace(engine=GGUF_ENGINE)
+    if config.engine == GGUF_ENGINE or config.build:
+        raise UsageError(f"{GGUF_ENGINE} runs GGUF files, and {config.model} is none. Name one.")
     other = spec_of(config).quantised_by
     is_chosen = config.python or config.transformers or config.tp > 1
     if other is None or (config.kernel is None and is_chosen):

@@ -67,7 +67,7 @@ class KeepDense:
         config, side = self.side.config, self.name.upper()
         if self.side.trace is not None:
             return f"{side} is a saved trace"
-        if not spec_of(config).transformers_modules:
+        if not (spec_of(config).transformers_modules or spec_of(config).keep_list):
             return f"{config.engine} cannot swap a module"
         if config.tp > 1:
             return f"{side} is split over ranks"
@@ -99,6 +99,8 @@ class KeepDense:
         shown = listing(selection.kept, 3) or "none"
         change = f"leave {len(names)} of {count(len(modules), 'quantised module')} dense: {shown}"
         recipe = keep_lists.as_python(kept.dynamic, kept.ignore)
+        if engine and engine.keep_list and (folder := self.reference.folders[self.name]):
+            recipe, kept = engine.keep_list(folder, names), replace(kept, fused=())
         trial = Trial(change, False, None, recipe=recipe, side=self.name, kept=kept)
         trial = trial if emulated else self._run(trial, kept, prompts)
         cured = bool(trial.kept and not trial.error and trial.kept.leaves(t.KEPT_SHARE))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from workbench.base.files import read_json
 from workbench.checkpoint.architecture import context_length, dimension
+from workbench.checkpoint.locate import weight_files
 from workbench.config.conditions import PROMPTS
 from workbench.config.prompts import Prompt, Prompts
 from workbench.engines.task import Task
@@ -24,6 +25,9 @@ _PERIOD = 8  # so that n-gram speculation finds a draft
 def tokenizer_of(side: Side) -> Tokenizer | None:
     if side.tokenizer is not None or side.checkpoint is None:
         return load_tokenizer(side.tokenizer) if isinstance(side.tokenizer, str) else side.tokenizer
+    if side.checkpoint.is_gguf:  # near enough to llama.cpp's for making up text, and no more
+        folder = side.checkpoint.folder
+        return load_tokenizer(str(folder), gguf_file=weight_files(folder)[0].name)
     found, revision = tokenizer_in(side.checkpoint.folder), side.checkpoint.revision
     return hub_tokenizer(side.checkpoint.name, revision) if found is None and revision else found
 

@@ -25,6 +25,7 @@ _NO_EFFECT = re.compile(
     | return_dict | output_\w+s | use_cache | chunk_size_feed_forward  # the same values, otherwise
     | init(ializer)?_(range|std|factor) | \w*(dropout|pdrop|layerdrop)\w* | \w+_loss_(coef|alpha)
     | gradient_checkpointing | pretraining_tp  # these and the line above act only in training
+    | type | max_window_layers | use_sliding_window  # through rope_type, layer_types and the window
     # The rest are judged elsewhere: as settings, generation settings, token ids or weights.
     | dtype | torch_dtype | quantization_config | (bos|eos|pad)_token_id | tie_word_embeddings
     | vocab_size | intermediate_size""",

@@ -1,9 +1,11 @@
-"""Find the flags and variables in a shell command that starts vLLM."""
+"""Find the flags and variables in a shell command that starts an engine."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from workbench.base.errors import UsageError
 from workbench.config.paste import harness, shell
@@ -22,6 +24,18 @@ _PROGRAM = re.compile(
     r"(\S*/)?(curl|wget|python[\d.]*|uv|pip|vllm|lm[-_]eval|docker|hf|bash|sh|sudo|export|unset|cd"
     r"|echo|sleep|wait|kill|tail|watch|nvidia-smi|done|fi|EOF)|\./\S+|[A-Z_][A-Z\d_]*=.*|\S+:|[})]"
 )
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one engine's commands are written."""
+
+    after_launcher: Callable[[list[Word]], int | None]  # the index of the first word of its own
+    canonical: Callable[[str], str]
+    stands_alone: Callable[[str], bool]
+    needs_value: Callable[[str], bool]  # of a flag that is known
+    takes_several: Callable[[str], bool]
+    takes_model_by_position: bool = True
 
 
 def _after_server(words: list[Word]) -> int | None:
@@ -53,30 +67,41 @@ def _after_harness(words: list[Word]) -> int | None:
     return None
 
 
-def _launching(commands: list[list[Word]]) -> list[list[Word]]:
+_VLLM = Dialect(
+    _after_server,
+    vllm.canonical,
+    vllm.stands_alone,
+    lambda flag: vllm.is_exact(vllm.canonical(flag)) and not vllm.stands_alone(flag),
+    vllm.takes_several,
+)
+
+
+def _launching(commands: list[list[Word]], dialect: Dialect = _VLLM) -> list[list[Word]]:
     """Beside a server, lm_eval is only its client."""
     evaluations = [words for words in commands if _after_harness(words)]
-    return [w for w in commands if _after_server(w) and w not in evaluations] or evaluations
+    return [
+        w for w in commands if dialect.after_launcher(w) and w not in evaluations
+    ] or evaluations
 
 
 def has_launcher(text: str) -> bool:
     return bool(_launching(shell.commands(text)))
 
 
-def scan_command(text: str) -> Scan:
+def scan_command(text: str, dialect: Dialect = _VLLM) -> Scan:
     commands, scan = shell.commands(text), Scan("command", end=len(text))
-    launched = _launching(commands)
+    launched = _launching(commands, dialect)
     flagged = [words for words in commands if any(w.text.startswith("--") for w in words)]
     bare = [words for words in commands if FLAG.match(words[0].text)]
     main = next(iter(launched or bare or flagged), None)
     if main is not None:
-        _join_wrapped(main, commands, text)
+        _join_wrapped(main, commands, text, dialect)
     variables: dict[str, str | None] = {}
     unexported: list[int] = []
     for words in commands:
         first = words[0].text
         if words is main:
-            _read_main(words, scan, variables)
+            _read_main(words, scan, variables, dialect)
         elif words in launched:
             scan.unread.append(f"a second command: {' '.join(word.text for word in words)}")
         elif first == "export" or all(ASSIGNMENT.match(w.text) for w in words):
@@ -108,7 +133,9 @@ def _is_the_scripts_own(item: Item, text: str, unexported: list[int]) -> bool:
     return item.span[0] in unexported or shell.is_expanded(item.name, text)
 
 
-def _join_wrapped(main: list[Word], commands: list[list[Word]], text: str) -> None:
+def _join_wrapped(
+    main: list[Word], commands: list[list[Word]], text: str, dialect: Dialect
+) -> None:
     """A line that ends between a flag and its value goes on. Any other break may cut a word."""
     at = commands.index(main) + 1
     while at < len(commands) and re.fullmatch(" *\n *", text[main[-1].end : commands[at][0].start]):
@@ -117,10 +144,7 @@ def _join_wrapped(main: list[Word], commands: list[list[Word]], text: str) -> No
             text, words[0].start, words[-1].end
         ):
             return
-        is_flag = bool(FLAG.fullmatch(last))
-        if last in _SUBCOMMANDS or (
-            is_flag and vllm.is_exact(last) and not vllm.stands_alone(last)
-        ):
+        if last in _SUBCOMMANDS or (FLAG.fullmatch(last) and dialect.needs_value(last)):
             main += commands.pop(at)
         elif len(words) == 1 or any(FLAG.match(word.text) for word in words):
             line = text.count("\n", 0, words[0].start) + 1
@@ -150,9 +174,11 @@ def _read_variables(words: list[Word], scan: Scan, variables: dict[str, str | No
     return others
 
 
-def _read_main(words: list[Word], scan: Scan, variables: dict[str, str | None]) -> None:
+def _read_main(
+    words: list[Word], scan: Scan, variables: dict[str, str | None], dialect: Dialect
+) -> None:
     evaluation, scan.container = _after_harness(words), is_container(words)
-    first = launcher = evaluation or _after_server(words)
+    first = launcher = evaluation or dialect.after_launcher(words)
     if first is None:
         start = after_image(words) if scan.container else 0
         flags = (i for i, w in enumerate(words) if i >= start and re.match("-(?!m$)", w.text))
@@ -165,13 +191,13 @@ def _read_main(words: list[Word], scan: Scan, variables: dict[str, str | None]) 
         wrappers = others if launcher is None else others[:-1]
         _unset([name for flag, name in zip(others, others[1:]) if flag in ("-u", "--unset")], scan)
         scan.skipped += [word for word in wrappers if word not in _PLAIN_WRAPPERS]
-    rest, named = words[first:], bool(evaluation)
+    rest, named = words[first:], bool(evaluation) or not dialect.takes_model_by_position
     while rest:
         word, rest = rest[0], rest[1:]
         flag = FLAG.match(word.text)
         if flag is not None:
-            rest = _read_flag(word, flag.group(), rest, scan, variables)
-            named = named or vllm.canonical(flag.group()) == "model"
+            rest = _read_flag(word, flag.group(), rest, scan, variables, dialect)
+            named = named or dialect.canonical(flag.group()) == "model"
         elif launcher is not None and not named and not word.text.startswith("-"):
             span, named = (word.start, word.end), True
             scan.items.append(Item("", unquoted(word.text, variables), span, span))
@@ -184,31 +210,36 @@ def _read_main(words: list[Word], scan: Scan, variables: dict[str, str | None]) 
 
 
 def _read_flag(
-    word: Word, name: str, rest: list[Word], scan: Scan, variables: shell.Variables
+    word: Word,
+    name: str,
+    rest: list[Word],
+    scan: Scan,
+    variables: shell.Variables,
+    dialect: Dialect,
 ) -> list[Word]:
     """Returns the words after the flag and its values."""
     if re.fullmatch(r"-O\d", name):
         name = "-O"
-    several = vllm.takes_several(name) or harness.takes_several(name)
+    several = dialect.takes_several(name) or harness.takes_several(name)
     if name != word.text:
         typed = word.text[len(name) :].removeprefix("=")
         values = [Word(typed, word.end - len(typed), word.end)]
     else:
         count = next((i for i, w in enumerate(rest) if FLAG.match(w.text)), len(rest))
-        if vllm.stands_alone(name):
+        if dialect.stands_alone(name):
             count = int(count > 0 and rest[0].text.lower() in ("true", "false"))
         elif not several:
             count = min(count, 1)
         values, rest = rest[:count], rest[count:]
     if not values:
-        needs_value = vllm.is_exact(vllm.canonical(name)) and not vllm.stands_alone(name)
-        scan.items.append(Item(name, "" if needs_value else "true", (word.start, word.end)))
+        bare = "" if dialect.needs_value(name) else "true"
+        scan.items.append(Item(name, bare, (word.start, word.end)))
         return rest
     texts = [unquoted(value.text, variables) for value in values]
     known, place = [text for text in texts if text is not None], (values[0].start, values[-1].end)
     if known != texts:
         value = None
-    elif vllm.takes_several(name):
+    elif dialect.takes_several(name):
         value = as_text([from_json(text) for text in known])
     else:
         value = ",".join(known)

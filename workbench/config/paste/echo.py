@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from workbench.base.privacy import REMOVED, is_secret
 from workbench.base.text import printable
+from workbench.config.engines import PASTED
 from workbench.config.pairs import decoded, join_pairs
 from workbench.config.paste import vocabulary as vllm
 from workbench.config.paste.items import Item, Scan
@@ -54,13 +55,15 @@ def is_offline(config: Config) -> bool:
 
 
 def rewrite(config: Config) -> str | None:
-    """The pasted command, changed to say what `config` says now. None if it was not pasted."""
+    """The pasted command, changed to say what `config` says now. None unless it is vLLM's."""
     reading = read_paste(config.pasted) if config.pasted else None
+    if reading is not None and reading.scan.engine != PASTED:
+        return None
     if reading is not None and reading.scan.form == "log":
         reading = read_paste(_serve_command(reading))
     if reading is None:
         return None
-    before = type(config).from_pairs([("engine", "vllm"), *reading.pairs.items()]).pairs()
+    before = type(config).from_pairs([("engine", PASTED), *reading.pairs.items()]).pairs()
     after = {"engine": config.engine, **_safe_pairs(config)}
     changes = {
         key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from workbench.config.engines import PASTED
+
 Span = tuple[int, int]
 
 
@@ -31,3 +33,4 @@ class Scan:
     container: bool = False  # variables reach it only through -e
     image: str | None = None  # of that container
     model_args: Span | None = None  # of lm_eval: the one value that holds vLLM's arguments
+    engine: str = PASTED

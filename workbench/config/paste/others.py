@@ -19,7 +19,7 @@ _SIGNS = {
         rf"{_PROGRAM}trtllm-(?:serve|build|bench|eval){_END}|\btensorrt_llm\b|/tensorrt-llm[/:]"
         r"|--extra_llm_api_options"
     ),
-    "llama.cpp": (
+    "a program of llama.cpp's other than llama-server and llama-cli": (
         rf"{_PROGRAM}llama-(?:server|cli|bench|run|perplexity|completion){_END}|\bllama_cpp\b"
         r"|/llama\.cpp[/:]|\s-m \S+\.gguf\b|--ctx-size|--n[-_]gpu[-_]layers|\s-ngl\s"
     ),
@@ -37,10 +37,11 @@ _TRAINERS = {
 
 
 def refuse(what: str) -> NoReturn:
+    step = "type pairs such as engine=vllm,dtype=bf16"
     raise UsageError(
-        f"This paste is for {what}, and only vLLM's settings can be pasted. To judge it as it "
-        "runs, give its OpenAI-compatible server as endpoint=URL. To run its checkpoint under "
-        "vLLM or transformers, type pairs such as engine=vllm,dtype=bf16."
+        f"This paste is for {what}, whose settings cannot be pasted. To judge it as it runs, give "
+        "its OpenAI-compatible server as endpoint=URL. To run its checkpoint under another engine, "
+        f"{'type model=ollama:NAME' if what == 'Ollama' else step}."
     )
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from workbench.base.errors import UsageError
 from workbench.base.privacy import REMOVED, Scrubber, is_secret
 from workbench.base.text import printable
-from workbench.config.paste import harmless, values
+from workbench.config.engines import GGUF_ENGINE
+from workbench.config.paste import harmless, llama_cpp, values
 from workbench.config.paste import vocabulary as vllm
 from workbench.config.paste.calls import scan_call
 from workbench.config.paste.cleaning import clean
@@ -31,6 +32,7 @@ _LONGEST_NOTE = 80
 _LONGEST_VALUE = 200
 _FLAG = re.compile(r"(?<!\S)(--[A-Za-z]|-(tp|pp|dp|q)[ =])")
 _ROOT_PROMPT = re.compile(r"(?m)^[ \t]*# ")
+_OTHER_ENGINES = {GGUF_ENGINE: llama_cpp}
 _NO_SECRET = re.compile(r"true|false|-?\d{1,6}(\.\d+)?")
 
 
@@ -75,7 +77,10 @@ def read_paste(pasted: str) -> Reading | None:
     reading = Reading(text, scan, {"image": scan.image} if scan.image else {})
     # Later settings win, as in vLLM. A variable or a model by position yields wherever it stands.
     for item in sorted(scan.items, key=lambda item: bool(item.name) and not item.variable):
-        (_take_variable if item.variable else _take_argument)(item, reading)
+        if scan.engine in _OTHER_ENGINES:
+            _take(item, _OTHER_ENGINES[scan.engine].pairs_of(item), reading)
+        else:
+            (_take_variable if item.variable else _take_argument)(item, reading)
     for key, value in reading.pairs.items():
         if key.startswith(GAP):
             reading.pairs[key] = _stated(key.removeprefix(GAP), value)
@@ -91,10 +96,22 @@ def read_paste(pasted: str) -> Reading | None:
 def _scan(text: str) -> Scan | None:
     if has_launcher(text):
         return scan_command(text)
+    for engine in _OTHER_ENGINES.values():
+        if scan := engine.scan(text):
+            return scan
     if log := scan_log(text):
         return log
     refuse_other_engines(text)
     return scan_call(text) or (scan_command(text) if _FLAG.search(text) else None)
+
+
+def _take(item: Item, pairs: dict[str, str] | None, reading: Reading) -> None:
+    if pairs is None:
+        name = item.name if item.variable else item.name.lstrip("-").replace("-", "_").lower()
+        reading.set(item, {GAP + name: reading.typed(item) or "?"})
+    reading.set(item, pairs or {})
+    if not pairs:
+        reading.note(item.name, *["a secret, removed"] * is_secret(item.name))
 
 
 def _take_variable(item: Item, reading: Reading) -> None:

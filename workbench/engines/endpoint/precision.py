@@ -14,7 +14,6 @@ from workbench.engines.endpoint.client import Client, ServerError
 from workbench.engines.endpoint.replies import counted, field
 from workbench.formats.kv_cache import KV_DTYPES
 
-BLOCK_CACHES = {"q8_0": 8, "q5_0": 5, "q4_0": 4}  # llama.cpp's, with their bits
 _COARSEST = "bfloat16"
 _DTYPES = {"half": "float16", "float": "float32", "f16": "float16", "bf16": "bfloat16"}
 _DTYPES |= {name: name for name in ("float16", "bfloat16", "float32")}

@@ -12,7 +12,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 
 from workbench.base.errors import UsageError
@@ -21,7 +20,7 @@ from workbench.base.text import listing
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import Checkpoint
 from workbench.checkpoint.outputs import named_head, require_text_checkpoint
-from workbench.checkpoint.skeleton import auto_class, keep_first_layers, stored_generation_config
+from workbench.checkpoint.skeleton import keep_first_layers, meta_model, stored_generation_config
 from workbench.config.conditions import BATCHING, Conditions, in_order
 from workbench.config.settings import OFF, Config
 from workbench.engines import images, tokens
@@ -61,14 +60,6 @@ def _model_config(name: str, hub: dict[str, Any], overrides: dict[str, Any]) -> 
         return get_config(name, **hub, hf_overrides_kw=overrides)
 
 
-def _skeleton(config: Any, trusted: bool) -> Any:
-    """None if transformers cannot build this model."""
-    with suppress(Exception), torch.device("meta"):
-        config = type(config).from_dict({**config.to_dict(), "quantization_config": None})
-        return auto_class(config).from_config(config, trust_remote_code=trusted).eval()
-    return None
-
-
 class VllmEngine:
     def __init__(self, config: Config, checkpoint: Checkpoint, tokenizer: str | None) -> None:
         if find_spec("vllm") is None:
@@ -104,7 +95,7 @@ class VllmEngine:
         self._hub, self._tokenizer_name = hub, tokenizer or given.get("tokenizer") or self.name
         self._tokenizer = tokens.load_tokenizer(self._tokenizer_name, **hub)
         # Now, before vLLM patches transformers' classes.
-        self._skeleton = _skeleton(self._hf, config.trusts_code)
+        self._skeleton = meta_model(self._hf, config.trusts_code)
         self._counterparts = {} if self._skeleton is None else counterparts_of(self._skeleton)
         self._adapter = lora.adapter_of(config, self._skeleton)
         self._prefix = getattr(self._skeleton, "base_model_prefix", "model")

@@ -1,0 +1,1 @@
+"""llama.cpp: a build's own llama-server, recorded through a preloaded library."""
