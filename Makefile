@@ -17,7 +17,9 @@ setup: .venv/.ready
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@
 
-engines: .engines/gptqmodel/.ready .engines/vllm/.ready .engines/torchao/.ready
+engines: .engines/gptqmodel/.ready .engines/vllm/.ready .engines/sglang/.ready .engines/torchao/.ready
+
+.engines/sglang/.ready: .engines/vllm/.ready
 
 # For the tests alone: the oldest release that runs on the stand-ins, laid over .engines/vllm.
 older-vllm: .engines/vllm-0.33/.ready

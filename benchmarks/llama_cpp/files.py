@@ -105,11 +105,13 @@ def convert(folder: Path, kind: str = "f16", *flags: str, own_vocabulary: bool =
         write(model, vocab_only)
 
     words = ["", str(folder), "--outfile", str(file), "--outtype", kind, *flags]
+    words += ["--model-name", "tiny"]  # by some names, llama.cpp looks for special tokens
     with (
         patch.object(sys, "argv", words),
         patch.object(script.TextModel, "prepare_metadata", with_bytes),
         patch.object(script.TextModel, "get_vocab_base_pre", lambda *_: "smollm"),
         patch.object(logging, "basicConfig"),
+        patch.object(logging.Logger, "warning"),
     ):
         script.main()
     return file

@@ -11,6 +11,7 @@ from pathlib import Path
 DEFAULT = "transformers"
 PASTED = "vllm"  # whose settings a paste holds, unless it starts another
 GGUF_ENGINE = "llama.cpp"
+SERVING = (PASTED, "sglang")  # each has attention back ends of its own
 SERVER = "endpoint"  # it loads nothing, and asks a running server
 _FOLDERS = pkgutil.iter_modules([str(Path(__file__).parents[1] / "engines")])
 FOLDERS = {m.name.replace("_", "."): m.name for m in _FOLDERS if m.ispkg and m.name != "common"}

@@ -14,7 +14,7 @@ from typing import Any
 from workbench.base.errors import UsageError, suggest
 from workbench.config.address import read_address
 from workbench.config.conditions import CONDITIONS, SLEEP, UPTIME, in_order
-from workbench.config.engines import DEFAULT, ENGINES, FOLDERS, PASTED, SERVER
+from workbench.config.engines import DEFAULT, ENGINES, FOLDERS, SERVER, SERVING
 from workbench.config.pairs import decoded, join_pairs, split_pairs
 from workbench.config.paste.cleaning import clean
 from workbench.config.paste.reading import GAP, read_paste
@@ -179,7 +179,7 @@ class Config:
                 "another environment with python=."
             )
         # An engine may register more backends, so only a near miss counts as a slip here.
-        if self.engine != PASTED and self.attention and self.attention.isidentifier():
+        if self.engine not in SERVING and self.attention and self.attention.isidentifier():
             close = difflib.get_close_matches(self.attention, ATTENTION, cutoff=0.75)
             if close and self.attention not in ATTENTION:
                 hint = suggest(self.attention, ATTENTION)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import torch
 
+from workbench.metrics import tolerances as t
 from workbench.trace.reader import Trace
-from workbench.trace.schema import OPERANDS
+from workbench.trace.schema import OPERANDS, SUMS
 
 _TF32 = 2**-11  # its unit roundoff
 _COMPUTE_DTYPES: WeakKeyDictionary[Trace, str] = WeakKeyDictionary()
@@ -58,6 +60,12 @@ def operand_roundoff(trace: Trace) -> float:
     if OPERANDS in effective:
         return unit_roundoff(effective[OPERANDS])
     return _TF32 if effective.get("tf32") == "on" else 0.0
+
+
+def sum_error(trace: Trace, terms: int) -> float:
+    """The relative error of a product's sum over so many terms, where that is kept in 16 bits."""
+    dtype = trace.manifest.effective.get(SUMS)
+    return t.NARROW_SUM * unit_roundoff(dtype) * math.sqrt(terms) if dtype else 0.0
 
 
 def roundoff(trace: Trace) -> float:

@@ -18,6 +18,7 @@ PAST_FP32 = 1e-3  # relative: another batch or order of sums gives a thousandth 
 FEW_ROUNDINGS = 1.5  # a parent's own work, such as an attention core; a merge of an adapter
 TWO_ROUNDINGS = 2.0  # a quantised linear and its scales; a block's two residual adds; a cast weight
 MANY_ROUNDINGS = 4.0  # a whole MLP, or a RoPE table that was rounded before its use
+NARROW_SUM = 0.1  # times the root of its terms, for a sum in 16 bits. Vulkan gives 0.1 to 0.2.
 FLOOR_FP32 = 16.0  # in float32, the order of a sum matters more than the rounding of its result
 FLOOR_FP8_CACHE = 2**-7  # relative: a key on the edge between two fp8 values may go either way
 FEW_FEATURES = 16  # fewer values can cancel to nothing, or fit a pattern by chance

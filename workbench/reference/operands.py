@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from workbench.metrics.dtypes import operand_roundoff, unit_roundoff
+from workbench.metrics.dtypes import operand_roundoff, sum_error, unit_roundoff
 from workbench.trace.reader import Trace
 
 _OPERANDS = {"linear": 2, "matmul": 2, "__matmul__": 2, "bmm": 2, "scaled_dot_product_attention": 3}
 
 
 class NarrowOperands(TorchFunctionMode):
-    """Each product rounds its operands by up to `roundoff`, and sums in float32."""
+    """Each product rounds its operands as a side's do. A sum in 16 bits gets noise of its size."""
 
-    def __init__(self, roundoff: float) -> None:
+    def __init__(self, trace: Trace) -> None:
         super().__init__()
+        self._trace, self._draws, roundoff = trace, torch.Generator(), operand_roundoff(trace)
         self._dropped = round(math.log2(roundoff / unit_roundoff("float32")))  # bits
 
     def _rounded(self, x: torch.Tensor) -> torch.Tensor:
@@ -30,9 +31,12 @@ class NarrowOperands(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         count = _OPERANDS.get(func.__name__, 0)
-        return func(*map(self._rounded, args[:count]), *args[count:], **kwargs or {})
+        result = func(*map(self._rounded, args[:count]), *args[count:], **kwargs or {})
+        if func.__name__ == "linear" and (error := sum_error(self._trace, args[0].shape[-1])):
+            noise = torch.randn(result.shape, generator=self._draws).to(result)
+            return result * (1 + error * noise)
+        return result
 
 
 def narrow_operands(trace: Trace) -> AbstractContextManager[object]:
-    roundoff = operand_roundoff(trace)
-    return NarrowOperands(roundoff) if roundoff else nullcontext()
+    return NarrowOperands(trace) if operand_roundoff(trace) else nullcontext()

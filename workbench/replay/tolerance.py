@@ -17,7 +17,7 @@ from workbench.checkpoint.attention import LONGEST_WHOLE
 from workbench.checkpoint.experts import is_experts
 from workbench.formats.kv_cache import BlockCache
 from workbench.metrics import tolerances as t
-from workbench.metrics.dtypes import is_fine
+from workbench.metrics.dtypes import is_fine, sum_error
 from workbench.metrics.question import quantisation
 from workbench.reference.other_readings import other_readings
 from workbench.replay.errors import Measure
@@ -38,6 +38,14 @@ def _reads_a_quantised_cache(replay: Replay, name: str) -> bool:
 
 
 def floor_of(replay: Replay, name: str) -> float:
+    weights = replay.modules[name].parameters(False) if name in replay.modules else ()
+    is_lookup = isinstance(replay.modules.get(name), torch.nn.Embedding)
+    # Experts are two or three products in a row.
+    terms = sum(w.shape[-1] if w.ndim == 2 else sum(w.shape[1:]) for w in weights if w.ndim > 1)
+    return max(_by_sort(replay, name), 0 if is_lookup else sum_error(replay.trace, terms))
+
+
+def _by_sort(replay: Replay, name: str) -> float:
     u, module = replay.measure.u, replay.trace.modules[name]
     if _reads_a_quantised_cache(replay, name):
         return max(t.FLOOR_FP8_CACHE, t.MANY_ROUNDINGS * u)

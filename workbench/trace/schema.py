@@ -21,6 +21,7 @@ LOGPROBS = "logprobs"  # the level of a run with no hooks: only the best logprob
 ROLLOUTS = "rollouts"  # the engine of a trace that has only the sampled tokens' logprobs
 TEMPERED = "temperature"  # an effective setting: its logprobs were taken after that
 OPERANDS = "operands"  # an effective setting: the narrower dtype in which products take theirs
+SUMS = "sums"  # and that in which they may add up their terms
 PRIMARY = "0"  # the slot of a module's first tensor, in or out
 EXAMPLE = "module"  # the name of a module that ran on example tensors
 PORT, DUMP = "port", "dump"  # the engine of a run that was put into the model's names

@@ -17,6 +17,7 @@ from workbench.config.paste.literals import as_text, from_json, printed
 _CHOICES = re.compile(r"non-default\s*args\s*:\s*\{")
 _NAMESPACE = re.compile(r"\bNamespace\n?\(")
 _ENGINE = re.compile(r"Initializing\s+an?\s+(V\d\s+)?LLM\s+engine\b[^=]*?with\s+config\s*:\s*")
+SERVER_ARGS = re.compile(r"\bServerArgs\(|\bserver_args=\{")  # SGLang's line
 LOG_PREFIX = re.compile(r"\b(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\b[ :\]]|\bpid=\d+\)")
 # The engine's line has these as vLLM worked them out. Only these keys show a choice.
 _WORKED_OUT = {
@@ -31,7 +32,7 @@ _ON_SINCE_V1 = ("enable_prefix_caching", "enable_chunked_prefill", "chunked_pref
 
 def unwrapped(text: str) -> str:
     """Join again the log lines that a terminal or a mail broke. No value in them holds a space."""
-    for header in (_CHOICES, _NAMESPACE, _ENGINE):
+    for header in (_CHOICES, _NAMESPACE, _ENGINE, SERVER_ARGS):
         if found := header.search(text):
             line, *rest = text[found.end() :].split("\n")
             parts = [line, *takewhile(partial(_may_go_on, header), rest)]

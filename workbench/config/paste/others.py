@@ -11,7 +11,7 @@ _PROGRAM = r"(?:^|[\s;&|\"'])(?:[\w.~/-]*[/\\])?"
 _END = r"(?:\.exe)?(?![\w./-])"
 # A launcher, an image, an import, a call, or a flag that only this engine has.
 _SIGNS = {
-    "SGLang": (
+    "a program of SGLang's other than its server": (
         rf"\bsglang\.\w|{_PROGRAM}sglang serve|lmsysorg/sglang(?![\w-])|\b(?:import|from) sglang\b"
         r"|\bsgl\.Engine\(|\bServerArgs\(|--mem-fraction-static"
     ),

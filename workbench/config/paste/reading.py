@@ -11,7 +11,7 @@ from workbench.base.errors import UsageError
 from workbench.base.privacy import REMOVED, Scrubber, is_secret
 from workbench.base.text import printable
 from workbench.config.engines import GGUF_ENGINE
-from workbench.config.paste import harmless, llama_cpp, values
+from workbench.config.paste import harmless, llama_cpp, sglang, values
 from workbench.config.paste import vocabulary as vllm
 from workbench.config.paste.calls import scan_call
 from workbench.config.paste.cleaning import clean
@@ -32,7 +32,7 @@ _LONGEST_NOTE = 80
 _LONGEST_VALUE = 200
 _FLAG = re.compile(r"(?<!\S)(--[A-Za-z]|-(tp|pp|dp|q)[ =])")
 _ROOT_PROMPT = re.compile(r"(?m)^[ \t]*# ")
-_OTHER_ENGINES = {GGUF_ENGINE: llama_cpp}
+_OTHER_ENGINES = {GGUF_ENGINE: llama_cpp, sglang.ENGINE: sglang}
 _NO_SECRET = re.compile(r"true|false|-?\d{1,6}(\.\d+)?")
 
 
@@ -83,7 +83,7 @@ def read_paste(pasted: str) -> Reading | None:
             (_take_variable if item.variable else _take_argument)(item, reading)
     for key, value in reading.pairs.items():
         if key.startswith(GAP):
-            reading.pairs[key] = _stated(key.removeprefix(GAP), value)
+            reading.pairs[key] = stated(key.removeprefix(GAP), value)
     if scan.unread:
         reading.pairs[GAP + UNREAD] = _digest(" ".join(scan.unread))
     notes = reading.ignored + scan.unread + scan.skipped
@@ -215,7 +215,7 @@ def _take_table(item: Item, name: str, given: Any, reading: Reading) -> None:
             reading.merge(item, f"arg.{name}", {key: value})
 
 
-def _stated(name: str, value: str) -> str:
+def stated(name: str, value: str) -> str:
     """A gap's value goes into traces. That of an unknown name may be a credential."""
     known = name in vllm.APPLIED or name in vllm.WITHHELD or vllm.LIBRARY_VARIABLE.fullmatch(name)
     if (known and len(value) <= _LONGEST_VALUE) or value == REMOVED or _NO_SECRET.fullmatch(value):

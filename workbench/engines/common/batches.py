@@ -6,13 +6,15 @@ next token, a third's draft tokens. Each request's rows become a step of their o
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from workbench.recorder.logprobs import Best
 from workbench.trace.schema import UNRELATED, Phase, Rows, Step
+
+_LOGIT_ROWS = 256  # at once: 300 MB in float32, for the largest vocabularies
 
 
 @dataclass
@@ -107,6 +109,17 @@ def split_batch(
             parts.append(Part(request, offset, start, end - start, max(end - sure, 0)))
         offset += rows
     return parts, wanted
+
+
+def all_logits(
+    hidden: torch.Tensor, compute: Callable[[torch.Tensor], torch.Tensor | None]
+) -> torch.Tensor | None:
+    """A collective. An engine has room for the logits of the sampled rows alone, so a long prompt's
+    go to the host in parts.
+    """
+    each = (logits for logits in map(compute, hidden.split(_LOGIT_ROWS)) if logits is not None)
+    parts = [logits if len(hidden) <= _LOGIT_ROWS else logits.cpu() for logits in each]
+    return torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
 
 
 def unhooked_error(logits: torch.Tensor, best: Best) -> float:

@@ -78,6 +78,7 @@ class RankCapture:
         # A block's output, until the next module shows whether its residual is still to be added.
         self._undecided: Callable[[bool], None] | None = None
         self._was_separate = False
+        self._open_block: tuple[str, int] | None = None  # it left its residual to the next norm
         self._hands_on: dict[str, bool] = {}  # by block: it returns its last child's output as is
         self._term: tuple[torch.Tensor, torch.Tensor] | None = None  # a rank's own, and the sum
         self._undo = ExitStack()
@@ -144,7 +145,7 @@ class RankCapture:
         self._steps, self._run, self._padded, self._is_on = steps, run, padded, True
         self._reads_cache = any(step.streams["decoder"].position[0] for step in steps.values())
         self._stack.clear()
-        self._term = None
+        self._term = self._open_block = None
         self._stream.restart()
         self._sink.begin(first, run)
         if place.stages > 1:
@@ -205,9 +206,11 @@ class RankCapture:
                 outer.separate_residual = True
             if self._layers.adds_residual(module) and (adds or is_block(self.running or ROOT)):
                 value = self._stream.enter(match.own, value, given[1] if adds else None)
+                self._close_block(value if adds else None)
                 self._block_input(value)
         elif self._layers.role(module) == "linear":
             self._decide(False)
+            self._close_block(None)
             shard = self._shard(self._layers.linear(module).input_shards)
         elif match.kind != "router":
             value = None  # a parent's input is its caller's last value, and a function's may differ
@@ -217,6 +220,13 @@ class RankCapture:
         for outer in self._stack[-1:]:
             outer.has_called = True
         self._stack.append(_Call(match, given[0].shape[-1] if given else None))
+
+    def _close_block(self, stream: torch.Tensor | None) -> None:
+        """With no `stream`, the norm that had it was fused into another kernel."""
+        block, self._open_block = self._open_block, None
+        if block is not None and stream is not None:
+            self._record(block[0], "out", stream, number=block[1])
+            self._sink.end_block()
 
     def _block_input(self, stream: torch.Tensor) -> None:
         """An image's features are put into the stream between blocks, which is not their doing."""
@@ -237,7 +247,9 @@ class RankCapture:
             values = [self._term[1], *values[1:]]
         if self._stack and is_block(str(self.running)):
             self._stack[-1].last = values[0].clone() if values and not self._is_settled() else None
-        if not values:
+        if is_block(name) and len(values) < 2 and self._layers.keeps_residual_aside(module):
+            self._open_block = (name, self._calls[name])
+        elif not values:
             pass
         elif match.kind == "router":
             if slot := self._counterparts[name].slots.get("logits"):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 from torch import nn
@@ -56,6 +56,17 @@ class Linear:
     parts: tuple[tuple[int, int], ...]  # for each projection: its width here, and its shards
     inputs: int  # over all ranks
     input_shards: int
+
+    @classmethod
+    def of(cls, module: Any, ranks: int) -> Linear:
+        """From the attributes that both vLLM and SGLang give it. `ranks` share its outputs."""
+        widths = getattr(module, "output_partition_sizes", [module.output_size])
+        copies, inputs = getattr(module, "num_kv_head_replicas", 1), module.input_size
+        parts = [(width, ranks // (copies if n else 1)) for n, width in enumerate(widths)]
+        if getattr(module, "gather_output", False):
+            parts = [(width * ranks, 1) for width in widths]
+        shards = inputs // getattr(module, "input_size_per_partition", inputs)
+        return cls(tuple(parts), inputs, int(shards))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -110,6 +121,9 @@ class Layers(Protocol):
 
     def adds_residual(self, norm: nn.Module) -> bool:
         """Whether this norm can take `(x, residual)`, and then normalises their sum."""
+
+    def keeps_residual_aside(self, block: nn.Module) -> bool:
+        """Whether a block's residual reaches the next norm by another way than its outputs."""
 
     def leaves_sum_unreduced(self, module: nn.Module) -> bool:
         """Whether its output is only this rank's term of a sum, which a later module completes."""

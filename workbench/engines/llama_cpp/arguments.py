@@ -95,6 +95,10 @@ def rope_changes(config: Config) -> dict[str, object]:
     return changes
 
 
+def has_gpu(backends: list[str]) -> bool:
+    return bool(set(backends) - {"CPU", "BLAS"})
+
+
 def unapplied(config: Config, lacking: list[str], backends: list[str]) -> Iterator[tuple[str, str]]:
     """`backends` are those that ran, if they are known."""
     given = settings(config)
@@ -105,5 +109,5 @@ def unapplied(config: Config, lacking: list[str], backends: list[str]) -> Iterat
         yield f"the image {config.image}", "a build on this machine ran in its place"
     layers = given.get("gpu_layers", 0)
     wants_a_gpu = layers not in (0, "auto") and given.get("device") != "none"
-    if wants_a_gpu and backends and not set(backends) - {"CPU", "BLAS"}:
+    if wants_a_gpu and backends and not has_gpu(backends):
         yield "--gpu-layers", "this build found no GPU, so every layer ran on the CPU"

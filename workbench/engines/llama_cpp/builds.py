@@ -23,7 +23,7 @@ _TAP = Path(__file__).with_name("tap.c")
 
 
 def find_server(config: Config) -> Path | None:
-    """That of `build=`, or else the one on the PATH, or else the one that `make llama-cpp` built."""
+    """That of `build=`, or else the one on the PATH, or else that of `make llama-cpp`."""
     if config.build:
         home = Path(config.build).expanduser()
         places = [home / inner / PROGRAM for inner in ("", "bin", "build/bin")]

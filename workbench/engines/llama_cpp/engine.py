@@ -43,7 +43,7 @@ from workbench.recorder.facts import describe_model
 from workbench.recorder.logprobs import ROOT_MODULE, record_logprobs
 from workbench.recorder.sink import Earlier, Sink
 from workbench.recorder.tokenizers import decode, with_pieces
-from workbench.trace.schema import LOGPROBS, OPERANDS, ROOT, Detail, Outcome, Sequence
+from workbench.trace.schema import LOGPROBS, OPERANDS, ROOT, SUMS, Detail, Outcome, Sequence
 from workbench.trace.spool import Spool
 
 _CAUSE = re.compile(r"(?im)^.*(?:error|failed|GGML_ASSERT|abort|requires).*$")
@@ -243,6 +243,7 @@ class LlamaCppEngine:
             "engine": GGUF_ENGINE,
             "dtype": "float32",
             OPERANDS: "bfloat16" if "BF16" in kinds else "float16",
+            **({SUMS: "float16"} if arguments.has_gpu(self._translator.backends()) else {}),
             "device": ", ".join(self._translator.backends()),
             "flash_attn": str(given.get("flash_attn", "auto")),
             **BlockCache.effective(keys, values, is_paired, self._translator.rotates),

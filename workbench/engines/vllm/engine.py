@@ -1,52 +1,28 @@
-"""Drive vLLM: reproduce under the user's own settings first, then capture."""
+"""What is vLLM's own in driving a serving engine."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import tempfile
-from collections.abc import Sequence as Many
-from contextlib import suppress
-from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from workbench.base.errors import UsageError
-from workbench.base.heap import young_collections_only
 from workbench.base.text import listing
-from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.locate import Checkpoint
-from workbench.checkpoint.outputs import named_head, require_text_checkpoint
-from workbench.checkpoint.skeleton import keep_first_layers, meta_model, stored_generation_config
-from workbench.config.conditions import BATCHING, Conditions, in_order
-from workbench.config.settings import OFF, Config
-from workbench.engines import images, tokens
-from workbench.engines.common.batches import Request
-from workbench.engines.common.counterparts import counterparts_of, with_keys
-from workbench.engines.common.passes import Passes
-from workbench.engines.common.serving import Answer, Asked
-from workbench.engines.common.sketches import Piece, joined
+from workbench.checkpoint.skeleton import stored_generation_config
+from workbench.config.conditions import Conditions
+from workbench.config.settings import Config
+from workbench.engines.common.engine import ServingEngine, hub_of
+from workbench.engines.common.serving import Answer
 from workbench.engines.devices import require_device
-from workbench.engines.sizing import fitted
-from workbench.engines.task import EngineError, Progress, Task
+from workbench.engines.task import Task
 from workbench.engines.vllm import arguments as words
-from workbench.engines.vllm import lora, replicas, serving, standins, unapplied, warm
-from workbench.engines.vllm.failures import first_failure
+from workbench.engines.vllm import lora, replicas, standins, unapplied, warm
 from workbench.engines.vllm.launch import Launch
-from workbench.formats.registry import stored_layout, stored_settings
-from workbench.recorder.environment import describe_environment
-from workbench.recorder.facts import describe_model, with_adapter
 from workbench.recorder.generation import steering
-from workbench.recorder.logprobs import record_logprobs
-from workbench.recorder.sink import Sink
-from workbench.recorder.tokenizers import decode, with_pieces
-from workbench.trace.schema import LOGPROBS, Detail, Model, Module, Outcome, Sequence
+from workbench.trace.schema import LOGPROBS, Sequence
 from workbench.trace.spool import Spool
-
-_OWN_NAMES = "names: transformers cannot build this model, so its sites have vLLM's names"
 
 
 def _model_config(name: str, hub: dict[str, Any], overrides: dict[str, Any]) -> Any:
@@ -60,7 +36,9 @@ def _model_config(name: str, hub: dict[str, Any], overrides: dict[str, Any]) -> 
         return get_config(name, **hub, hf_overrides_kw=overrides)
 
 
-class VllmEngine:
+class VllmEngine(ServingEngine):
+    _launch: Launch
+
     def __init__(self, config: Config, checkpoint: Checkpoint, tokenizer: str | None) -> None:
         if find_spec("vllm") is None:
             raise RuntimeError("vLLM is not installed. Run `make engines`, or add python=PATH.")
@@ -72,94 +50,21 @@ class VllmEngine:
         if config.compiles and given.get("enforce_eager") is True:
             raise UsageError("arg.enforce_eager=true switches compile= off. Keep one of the two.")
         words.require_version(config)
-        self.config, self.name = config, os.path.expanduser(str(config.model))
-        self.loaded = False
-        self.where: tuple[str | None, int | None] = (None, None)
         warm.set_variables()
-        self._standins = warm.needs_standins()
         require_device(None if config.device == "cpu" else config.device)
         if first := int(str(config.device).partition(":")[2] or 0):
             os.environ["CUDA_VISIBLE_DEVICES"] = words.visible_cards(first)
-        hub = {"revision": checkpoint.revision, "trust_remote_code": config.trusts_code}
-        self._hf = _model_config(self.name, hub, given.get("hf_overrides", {}))
-        require_text_checkpoint(self._hf)
-        if named_head(self._hf):
-            raise UsageError(
-                f"{self._hf.architectures[0]} generates no text, and vLLM's pooling models are not "
-                "recorded. Use engine=transformers."
-            )
-        self._depth = dimension(self._hf.to_dict(), "layers")
-        keep_first_layers(self._hf, config.layers)
-        self._checkpoint = checkpoint
-        self._adopt_settings()
-        self._hub, self._tokenizer_name = hub, tokenizer or given.get("tokenizer") or self.name
-        self._tokenizer = tokens.load_tokenizer(self._tokenizer_name, **hub)
-        # Now, before vLLM patches transformers' classes.
-        self._skeleton = meta_model(self._hf, config.trusts_code)
-        self._counterparts = {} if self._skeleton is None else counterparts_of(self._skeleton)
+        name, hub = os.path.expanduser(str(config.model)), hub_of(config, checkpoint)
+        model = _model_config(name, hub, given.get("hf_overrides", {}))
+        label = standins.LABEL if warm.needs_standins() else None
+        super().__init__(config, checkpoint, tokenizer or given.get("tokenizer"), model, label)
         self._adapter = lora.adapter_of(config, self._skeleton)
-        self._prefix = getattr(self._skeleton, "base_model_prefix", "model")
 
-    def run(self, task: Task, spool: Spool, progress: Progress) -> None:
-        labels = [standins.LABEL] if self._standins else []
-        labels += [] if self._counterparts else [_OWN_NAMES]
-        facts = self._facts()
-        processor = self._processor if any(map(images.has, task.prompts)) else None
-        sequences = tokens.prepare(task, self._tokenizer, facts.config, processor)
-        task, reduced = fitted(task, self.config, facts.config, sequences, spool.folder)
-        labels += reduced
-        spool.note(model=facts, sequences=sequences, labels=labels, detail=task.detail())
-        if not hasattr(self, "_launch"):
-            scratch = Path(tempfile.mkdtemp(dir=spool.folder.parent))
-            tokenizer = None if self._tokenizer is None else self._tokenizer_name
-            self._launch = Launch(
-                self.config, self._checkpoint, self._hf, tokenizer, scratch, self._adapter
-            )
-        try:
-            run = self._probe if task.level == LOGPROBS else self._capture
-            with young_collections_only():
-                run(task, spool, progress, sequences, labels)
-        except UsageError:
-            raise
-        except Exception as error:
-            failure = first_failure(self._launch.scratch)
-            if failure is None:
-                raise
-            raise EngineError(self._renamed(failure)) from error
-        finally:
-            # Last, since asking about GPUs would take memory from an engine that is still to load.
-            spool.note(environment=describe_environment(gpus=not self._standins))
-
-    @cached_property
-    def _processor(self) -> Any:
-        options = self.config.engine_arguments().get("mm_processor_kwargs") or {}
-        return images.load_processor(self.name, **self._hub, **options)
-
-    def _asked(self, sequences: list[Sequence], own: bool = True) -> list[Asked]:
-        return [
-            Asked(n, images.unexpanded_ids(s.prompt, self._processor), s.prompt)
-            if images.has(s.prompt)
-            else Asked(n, list(s.own_ids if own else s.prompt_ids))
-            for n, s in enumerate(sequences)
-        ]
-
-    def _adopt_settings(self) -> bool:
-        """Whether there are settings that vLLM reads and transformers does not, such as ModelOpt's
-        hf_quant_config.json. The trace's config must then have them.
-        """
-        folder = self._checkpoint.folder
-        if getattr(self._hf, "quantization_config", None) or not stored_layout(folder):
-            return False
-        self._hf.quantization_config = stored_settings(folder)
-        return True
-
-    def _facts(self) -> Model:
-        facts = describe_model(self.name, self._checkpoint, self._hf.to_dict(), self._tokenizer)
-        facts = with_adapter(facts, self._adapter)
-        return dataclasses.replace(facts, generation=self._generation())
+    def _new_launch(self, scratch: Path) -> Launch:
+        tokenizer = None if self._tokenizer is None else self._tokenizer_name
+        return Launch(self.config, self._checkpoint, self._hf, tokenizer, scratch, self._adapter)
 
     def _generation(self) -> dict[str, object]:
-        """What a server would apply to a request that sets nothing."""
         given = self.config.engine_arguments()
         stored = stored_generation_config(self._checkpoint.folder, self._hf).to_dict()
         if given.get("generation_config") == "vllm":
@@ -168,27 +73,14 @@ class VllmEngine:
         sampled = {"do_sample": True} if changes.get("temperature") else {}
         return steering({**stored, **changes, **sampled})
 
-    def _renamed(self, failure: Outcome) -> Outcome:
-        """vLLM's transformers backend calls every base model `model`."""
-        module = str(failure.module)
-        if module in self._counterparts or not module.startswith("model."):
-            return failure
-        own = self._prefix + module.removeprefix("model")
-        error = str(failure.error).replace(module, own)
-        return dataclasses.replace(failure, module=own, error=error)
-
-    def _load(
-        self, task: Task, sequences: list[Sequence], spool: Spool, progress: Progress
-    ) -> list[Answer] | None:
-        """Where capture has to change a setting, the answers under the user's own come first."""
-        progress("loading", 0, 1)
+    def _load(self, task: Task, sequences: list[Sequence], spool: Spool) -> list[Answer] | None:
         launch, free = self._launch, None
         changes = {} if task.level == LOGPROBS else words.capture_changes(self.config)
         if launch.llm is None:
             launch.require_memory(self._depth)
         elif changes != launch.changes:
             raise RuntimeError(f"Hooks do not fire here without {listing(changes)}.")
-        if words.needs_own_start(changes, self._standins):
+        if words.needs_own_start(changes, bool(self._standins)):
             free = launch.apart(self._asked(sequences), task.new_tokens, self._conditions(task))
         if launch.llm is None:
             launch.start(changes)
@@ -198,125 +90,20 @@ class VllmEngine:
         self.loaded = True
         return free
 
-    def _conditions(self, task: Task) -> Conditions:
-        return in_order(task.conditions[0]) if task.conditions else words.conditions(self.config)
+    def _own_conditions(self) -> Conditions:
+        return words.conditions(self.config)
 
-    def _answered(self, sequence: Sequence, answer: Answer, fed: Many[int]) -> Sequence:
-        if images.has(sequence.prompt):
-            expanded = tuple(answer.prompt_ids)
-            sequence = dataclasses.replace(sequence, own_ids=expanded, prompt_ids=expanded)
-        sequence = dataclasses.replace(
-            sequence,
-            fed_ids=tuple(fed),
-            free_ids=tuple(answer.ids),
-            text=decode(answer.ids, self._tokenizer),
-            conditions=tuple(answer.conditions),
-        )
-        return with_pieces(sequence, self._tokenizer)
-
-    def _detail(self, task: Task, sequences: list[Sequence]) -> Detail:
-        met = {name for sequence in sequences for name in sequence.conditions}
+    def _unapplied(self, met: set[str]) -> dict[str, str]:
         drafts = self._launch.call("drafts")[0]
         run = unapplied.describe_run(self._launch.llm, met, drafts, self._checkpoint.folder)
-        idle = unapplied.find(self.config, run)
-        return dataclasses.replace(
-            task.detail(), unapplied=idle, limits=serving.limits(self._launch.llm)
-        )
+        return unapplied.find(self.config, run)
 
-    def _probe(
-        self, task: Task, spool: Spool, progress: Progress, asked: list[Sequence], labels: list[str]
-    ) -> None:
-        """Each prompt under each set of conditions, with no hook."""
-        self._load(task, asked, spool, progress)
-        sequences, best, sets = [], [], task.conditions or [[]]
-        for number, conditions in enumerate(sets):
-            progress("serving", number, len(sets))
-            spool.note(effective={"conditions": "+".join(conditions)})  # in case it crashes here
-            answers = serving.serve(
-                self._launch.llm, self._asked(asked), task.new_tokens, conditions, task.scored
-            )
-            sequences += [self._answered(s, a, a.ids) for s, a in zip(asked, answers)]
-            best += [answer.best for answer in answers]
-        ran = self._describe("describe", task, spool)
-        ran["labels"] += labels
-        step = "Run `workbench audit` on this side."
+    def _after_logprobs(self) -> str:
         if changes := words.capture_changes(self.config):
-            step = f"Hooks need another {listing(changes)}, under which the fault may not show."
-        detail = dataclasses.replace(self._detail(task, sequences), next_step=step)
-        spool.note(sequences=sequences, detail=detail, **ran)
-        if self._launch.replica == 0:
-            vocabulary = self._launch.llm.model_config.get_vocab_size()
-            record_logprobs(spool, sequences, best, vocabulary)
+            return f"Hooks need another {listing(changes)}, under which the fault may not show."
+        return super()._after_logprobs()
 
-    def _capture(
-        self, task: Task, spool: Spool, progress: Progress, asked: list[Sequence], labels: list[str]
-    ) -> None:
-        free, launch = self._load(task, asked, spool, progress), self._launch
-        progress("reproducing", 0, 1)
-        conditions = self._conditions(task)
-        free = free or serving.serve(launch.llm, self._asked(asked), task.new_tokens, conditions)
-        fed = [answer.ids for answer in free]
-        if replicas.replicas(self.config) > 1:
-            fed = replicas.first_replicas(fed, launch.replica, spool.folder)
-        sequences = [
-            self._answered(sequence, answer, sequence.fed_ids if task.follow else own)
-            for sequence, answer, own in zip(asked, free, fed)
-        ]
-        changed = {key.removeprefix("arg."): value or OFF for key, value in launch.changes.items()}
-        ran = self._describe("attach", task, spool)
-        ran["labels"] += labels
-        changed |= ran.pop("overrides")
-        batches = BATCHING in conditions and len(sequences) > 1
-        if ran.pop("mixes_rows") and batches:  # the replay rounds each request's inputs apart
-            conditions = tuple(name for name in conditions if name != BATCHING)
-            changed["batching"] = "one prompt at a time"
-        elif batches and any(images.has(sequence.prompt) for sequence in sequences):
-            changed |= images.ALONE
-        how = {"overrides": changed, "compiled": ran.pop("compiled")}
-        detail = dataclasses.replace(task.detail(), **how)
-        spool.note(sequences=sequences, detail=detail, **ran)
-        passes = Passes(partial(self._run_hooked, task, conditions), self._asked, task, conditions)
-        sequences = passes.record(sequences, free, progress)
-        pieces = [] if task.level == "logits" else launch.call("weights")
-        launch.call("detach")
-        spool.note(
-            sequences=sequences,
-            detail=dataclasses.replace(self._detail(task, sequences), **how),
-            weights=joined(Piece(**piece) for rank in pieces for piece in rank),
-        )
-
-    def _run_hooked(
-        self,
-        task: Task,
-        conditions: Conditions,
-        group: list[Asked],
-        requests: list[Request],
-        step: int,
-        run: int | None,
-    ) -> tuple[list[Request], int]:
-        launch, pixels = self._launch, None
-        if chat := group[0].chat:
-            launch.llm.llm_engine.reset_encoder_cache()  # or the tower would not run again
-            made, pixels = images.inputs(chat, self._processor), str(launch.scratch / "images")
-            save_file({name: tensor.contiguous().clone() for name, tensor in made.items()}, pixels)
-        launch.call("start", requests=requests, first_step=step, run=run, images=pixels)
-        serving.serve_group(launch.llm, group, task.new_tokens, conditions, scored=None)
-        # Only a rank that has the logits has scored the tokens.
-        done = max(launch.call("finish"), key=lambda rank: len(rank["requests"][0]["gaps"]))
-        return [Request(**fields) for fields in done["requests"]], done["last_step"] + 1
-
-    def _describe(self, call: str, task: Task, spool: Spool) -> dict[str, Any]:
-        """Put together what each rank holds. The call `attach` also hooks them."""
-        counterparts = self._counterparts
-        with suppress(Exception):  # without the keys, modules are still matched by name and shape
-            counterparts = with_keys(counterparts, self._skeleton, self._checkpoint.folder)
-        hooks = {"folder": str(spool.folder), "level": task.level, "filters": task.filters}
-        each = self._launch.call(
-            call,
-            counterparts=counterparts,
-            prefix=self._prefix,
-            **hooks if call == "attach" else {},
-        )
-        modules = {facts["name"]: Module(**facts) for rank in each for facts in rank["modules"]}
-        ordered = [modules[name] for name in {**counterparts, **modules} if name in modules]
-        return each[0] | {"modules": Sink(spool, task.level, task.filters).marked(ordered)}
+    def _fed(self, own: list[list[int]], spool: Spool) -> list[list[int]]:
+        if replicas.replicas(self.config) == 1:
+            return own
+        return replicas.first_replicas(own, self._launch.replica, spool.folder)

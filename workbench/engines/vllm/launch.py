@@ -80,6 +80,16 @@ class Launch:
         self.llm, self.changes = serving.start(arguments, self._is_offline), changes
         self.call("drafts")  # those of a GPU's warm-up steps are not of any request
 
+    def serve_group(
+        self, group: list[Asked], new_tokens: int, conditions: Sequence[str], scored: int | None = 0
+    ) -> list[Answer]:
+        if group[0].chat:
+            self.llm.llm_engine.reset_encoder_cache()  # or the tower would not run again
+        return serving.serve_group(self.llm, group, new_tokens, conditions, scored)
+
+    def limits(self) -> dict[str, int]:
+        return serving.limits(self.llm)
+
     def apart(
         self,
         prompts: list[Asked],

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -15,21 +14,14 @@ from torch import nn
 
 from workbench.engines.common.counterparts import Counterpart
 from workbench.engines.common.layers import Linear, Record
+from workbench.engines.common.lineage import Lineage
 from workbench.engines.vllm import internals, moe, quantisation
 from workbench.engines.vllm.internals import is_a
 from workbench.engines.vllm.lora import base_layer
 from workbench.trace.schema import Module
 
 
-@cache
-def _takes_residual(kind: Any) -> bool:
-    forward = getattr(kind, "forward_native", kind.forward)
-    return (
-        is_a(kind, "RMSNorm", "GemmaRMSNorm") or "residual" in inspect.signature(forward).parameters
-    )
-
-
-class VllmLayers:
+class VllmLayers(Lineage):
     role = staticmethod(internals.role)
     summed_over_ranks = staticmethod(internals.summed_over_ranks)
     is_dense = staticmethod(quantisation.is_dense)
@@ -41,28 +33,7 @@ class VllmLayers:
 
     def linear(self, module: Any) -> Linear:
         ranks = getattr(module, "tp_size", 1) if is_a(type(module), "ColumnParallelLinear") else 1
-        widths = getattr(module, "output_partition_sizes", [module.output_size])
-        copies, inputs = getattr(module, "num_kv_head_replicas", 1), module.input_size
-        parts = [(width, ranks // (copies if n else 1)) for n, width in enumerate(widths)]
-        if getattr(module, "gather_output", False):
-            parts = [(width * ranks, 1) for width in widths]
-        shards = inputs // getattr(module, "input_size_per_partition", inputs)
-        return Linear(tuple(parts), inputs, int(shards))
-
-    def fused_parts(self) -> dict[str, list[str]]:
-        lists = (getattr(m, "packed_modules_mapping", None) or {} for m in self.model.modules())
-        return {name: list(parts) for own in lists for name, parts in own.items()}
-
-    def destination(self, key: str) -> tuple[nn.Module, int]:
-        module = self.model
-        while True:  # each module on the way may rename the rest of the key
-            if mapper := getattr(module, "hf_to_vllm_mapper", None):
-                key = mapper._map_name(key) or key
-            head, _, rest = key.partition(".")
-            child = module._modules.get(head)
-            if child is None or self.role(module) == "experts":
-                return module, key.count(".") + 1
-            module, key = child, rest
+        return Linear.of(module, ranks)
 
     def annotated(self, module: nn.Module, facts: Module) -> Module:
         # A kernel that reads a quantised cache may round its queries and its weights too.
@@ -86,9 +57,8 @@ class VllmLayers:
         children = (base_layer(child) for core in cores for child in core.children())
         return {child for child in children if self.role(child) == "linear"}
 
-    def adds_residual(self, norm: nn.Module) -> bool:
-        kind: type = type(norm)
-        return _takes_residual(kind)
+    def keeps_residual_aside(self, block: nn.Module) -> bool:
+        return False
 
     def leaves_sum_unreduced(self, module: nn.Module) -> bool:
         if self.role(module) == "linear":
@@ -127,7 +97,3 @@ class VllmLayers:
         is_on: Callable[[], bool],
     ) -> ExitStack:
         return moe.MoeTap(experts, name, counterparts, record, is_on).attach()
-
-    def vocabulary_rows(self, module: nn.Module) -> range | None:
-        held = getattr(module, "shard_indices", None)
-        return held and range(held.org_vocab_start_index, held.org_vocab_end_index)

@@ -26,6 +26,7 @@ from workbench.config.conditions import (
     wave,
 )
 from workbench.engines import images
+from workbench.engines.common.failures import first_failure, save_failure
 from workbench.engines.common.serving import (
     CANDIDATES,
     Answer,
@@ -35,7 +36,6 @@ from workbench.engines.common.serving import (
     serve_in_groups,
 )
 from workbench.engines.vllm import internals, lora, standins, states
-from workbench.engines.vllm.failures import first_failure, save_failure
 
 TAG = "workbench"  # among a request's extra arguments: the number of its prompt
 

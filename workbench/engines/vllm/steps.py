@@ -12,13 +12,11 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from workbench.engines.common.batches import Part, Request, Scheduled, split_batch
+from workbench.engines.common.batches import Part, Request, Scheduled, all_logits, split_batch
 from workbench.engines.common.capture import RankCapture, floats
 from workbench.engines.common.layers import Layers
 from workbench.engines.vllm import internals, lora
 from workbench.engines.vllm.serving import TAG
-
-_LOGIT_ROWS = 256  # at once: 300 MB in float32, for the largest vocabularies
 
 
 class Steps:
@@ -120,16 +118,8 @@ class Steps:
         return logits
 
     def _all_logits(self, hidden: torch.Tensor) -> torch.Tensor | None:
-        """A collective. vLLM has room for the logits of the sampled rows alone, so a long prompt's
-        go to the host in parts.
-        """
-        parts = []
-        for rows in hidden.split(_LOGIT_ROWS):
-            with lora.on_any_rows(self._head_kernels):
-                logits = self._compute_logits(rows)
-            if logits is not None:
-                parts.append(logits if len(hidden) <= _LOGIT_ROWS else logits.cpu())
-        return torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
+        with lora.on_any_rows(self._head_kernels):
+            return all_logits(hidden, self._compute_logits)
 
     def _end(self, model: Any, args: Any, output: Any) -> None:
         if not self._parts:

@@ -22,10 +22,10 @@ from workbench.config.selection import Filters
 from workbench.engines.common.batches import Request
 from workbench.engines.common.capture import RankCapture
 from workbench.engines.common.counterparts import Counterpart, own_counterparts
+from workbench.engines.common.failures import save_failure
 from workbench.engines.common.matching import describe_matches, match_modules
 from workbench.engines.common.sketches import Piece, in_use, sketch_pieces
 from workbench.engines.vllm import compiling, internals, lora, quantisation, standins
-from workbench.engines.vllm.failures import save_failure
 from workbench.engines.vllm.layers import VllmLayers
 from workbench.engines.vllm.steps import Steps
 from workbench.recorder.sink import Sink

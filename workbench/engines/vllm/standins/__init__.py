@@ -38,7 +38,8 @@ def prepare() -> None:
     torch.cpu._is_amx_tile_supported = lambda: False
     torch.cpu._is_avx512_bf16_supported = lambda: False
 
-    from workbench.engines.vllm.standins import interpreter, recurrent
+    from workbench.engines.common import interpreter
+    from workbench.engines.vllm.standins import recurrent
 
     interpreter.install()
     recurrent.prepare()

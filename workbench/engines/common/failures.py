@@ -1,4 +1,4 @@
-"""Carry a rank's own exception out of vLLM, which reports only that the engine failed to start."""
+"""Carry a rank's own exception out of an engine, which reports only that it failed to start."""
 
 from __future__ import annotations
 

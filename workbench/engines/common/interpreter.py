@@ -1,4 +1,4 @@
-"""Run vLLM's own Triton kernels on a CPU, under Triton's interpreter.
+"""Run an engine's own Triton kernels on a CPU, under Triton's interpreter.
 
 The interpreter holds bfloat16 and FP8 as integers. It multiplies those integers in a dot, and it
 truncates in a cast. Here each such operation is done in float32 and rounded once, as on a GPU.

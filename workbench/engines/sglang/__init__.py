@@ -1,0 +1,1 @@
+"""SGLang: its own loader, models and scheduler, with hooks on each rank."""
