@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # A file's tests stay on one core, since they share engine starts.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup engines older-vllm llama-cpp older-llama-cpp browser demo lab lint test test-fast real-bugs accuracy families triton-sweep llama-cpp-sweep bench gpu-check notebooks clean
+.PHONY: setup engines older-vllm llama-cpp older-llama-cpp browser demo lab lint test test-fast real-bugs accuracy families sglang-families triton-sweep llama-cpp-sweep bench gpu-check notebooks clean
 
 setup: .venv/.ready
 
@@ -86,6 +86,9 @@ accuracy: setup engines
 
 families: setup .engines/vllm/.ready
 	$(BIN)/python -m benchmarks.families
+
+sglang-families: setup .engines/sglang/.ready
+	$(BIN)/python -m benchmarks.sglang_families
 
 triton-sweep: setup .engines/vllm/.ready
 	$(BIN)/python -m benchmarks.triton_sweep

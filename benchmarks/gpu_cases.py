@@ -15,6 +15,7 @@ import torch
 import workbench as wb
 from benchmarks import formats
 from benchmarks.format_cases import original
+from benchmarks.gguf_file import write_gguf
 from benchmarks.kinds import MLP, miscompiling, twin
 from benchmarks.parts import change_output
 from benchmarks.planting import planted_trace
@@ -66,6 +67,7 @@ _WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads":
 PROMPTS = [[(7 * n) % 250 + 3 for n in range(length)] for length in (80, 11)]
 _ASK: dict[str, Any] = {"prompts": PROMPTS, "new_tokens": 4}
 _VLLM = "engine=vllm,arg.max_model_len=256,arg.gpu_memory_utilization=0.3"
+_SGLANG = "engine=sglang,arg.context_length=256,arg.mem_fraction_static=0.3"
 _BLOCK = 128
 _DOWN = f"{MLP}.down_proj"
 
@@ -156,6 +158,11 @@ class _Runs:
         _quantised(model, packed, name, **settings)
         a = wb.Config.parse(f"device={self.device},dtype=fp32").replace(model=str(dense))
         return self._compare(a, wb.Config.parse(b).replace(model=str(packed)))
+
+    def gguf(self, kind: str, b: str, folder: Path) -> wb.Result:
+        dense = _saved(_model(), folder / "dense")
+        file = write_gguf(dense, folder / "model.gguf", kind)
+        return self._compare(f"model={dense},device={self.device},dtype=fp32", f"model={file},{b}")
 
     def audit(self, shape: dict[str, Any], folder: Path) -> wb.Result:
         path = _saved(_model(**shape), folder)
@@ -261,5 +268,34 @@ def _vllm(runs: _Runs) -> Iterator[Case]:
         yield case(f"vllm-{name}", partial(runs.pair, "llama", a, f"{b},{more}"))
 
 
+def _sglang(runs: _Runs) -> Iterator[Case]:
+    """A side first runs under its CUDA graphs."""
+    case = partial(Case, needs=("sglang",))
+    a, b = f"device={runs.device},dtype=bf16", f"{_SGLANG},dtype=bf16"
+    for family in ("llama", *FAMILIES):
+        run = partial(runs.pair, family, a, b)
+        yield case(f"sglang-{family}", run, rehearses=family in ("llama", "qwen3_moe"))
+    yield case("sglang-tp2", partial(runs.pair, "llama", a, f"{b},tp=2"), cards=2)
+    yield case("sglang-triton", partial(runs.pair, "llama", a, f"{b},attention=triton"))
+    for name in ("gptq", "fp8-block"):
+        yield case(f"sglang-{name}", partial(runs.copy, "llama", name, _SGLANG), rehearses=False)
+    planted = partial(runs.in_worker, "wrong projection", f"{b},cuda_graphs=off")
+    yield case("sglang-planted", planted, "model.layers.1.self_attn.o_proj")
+    both = partial(runs.pair, "llama", f"{_VLLM},dtype=bf16", b)
+    yield Case("vllm-against-sglang", both, needs=("vllm", "sglang"))
+
+
+def _llama_cpp(runs: _Runs) -> Iterator[Case]:
+    """It takes the build on the PATH. One that finds no GPU does not agree."""
+    layers = f"arg.gpu_layers={99 if runs.device == 'cuda' else 0}"
+    for name, kind, more in (
+        ("f16", "F16", "arg.flash_attn=off"),
+        ("q4_0", "Q4_0", "arg.flash_attn=on"),
+        ("q8_0-cache", "Q8_0", "arg.flash_attn=on,kv_cache_dtype=q8_0"),
+    ):
+        yield Case(f"llama.cpp-{name}", partial(runs.gguf, kind, f"{layers},{more}"))
+
+
 def gpu_cases(device: str) -> list[Case]:
-    return [case for group in (_transformers, _gptqmodel, _vllm) for case in group(_Runs(device))]
+    groups = (_transformers, _gptqmodel, _vllm, _sglang, _llama_cpp)
+    return [case for group in groups for case in group(_Runs(device))]

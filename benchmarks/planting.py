@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
+from benchmarks import sglang_faults
 from benchmarks.worker_faults import SWITCH
 from workbench.engines.task import Task
 from workbench.runner.sides import read_sides
@@ -28,6 +30,8 @@ def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
     if config.engine == "vllm":
         paths, args = paths[:1], {**args, "worker_cls": "benchmarks.vllm_worker.Planted"}
         args.setdefault("enforce_eager", True)
+    elif config.engine == "sglang":
+        paths, args = paths[:1], {"forward_hooks": json.dumps([sglang_faults.HOOK]), **args}
     own = config.env.get("PYTHONPATH")
     env = {
         **config.env,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from contextlib import nullcontext, suppress
+from typing import cast
 
 import torch
 
@@ -12,6 +13,7 @@ from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, read_json
 from workbench.checkpoint.architecture import image_token
 from workbench.checkpoint.arithmetic import plain_arithmetic
+from workbench.checkpoint.gguf.view import Spelling, is_view
 from workbench.checkpoint.locate import at_hand
 from workbench.checkpoint.skeleton import stored_generation_config, unknown_type
 from workbench.checkpoint.weights import CheckpointWeights, Weights
@@ -29,7 +31,7 @@ from workbench.formats.registry import layout_of, stored_layout
 from workbench.metrics.findings import SideName
 from workbench.metrics.question import quantisation
 from workbench.recorder.logprobs import ROOT_MODULE, Best, record_logprobs
-from workbench.recorder.tokenizers import decode, with_pieces
+from workbench.recorder.tokenizers import Tokenizer, decode, with_pieces
 from workbench.reference.model import NoReferenceError, Reference, UnknownModelError, checkpoint_of
 from workbench.reference.shared_read import SharedRead
 from workbench.replay.side import unreplayable
@@ -151,7 +153,9 @@ class _Logprobs:
             best.setdefault(index, []).extend(
                 list(zip(*row)) for row in zip(ids.tolist(), values.tolist())
             )
-        led = [[[*s.prompt_ids], []] for s in manifest.sequences] if tokenizer is None else None
+        led = (
+            [[[*s.prompt_ids], []] for s in manifest.sequences] if not callable(tokenizer) else None
+        )
         asked = dataclasses.replace(
             task, prompts=[s.prompt for s in manifest.sequences], follow=led
         )
@@ -259,7 +263,9 @@ def float32_side(side: Side, trace: Trace, device: torch.device) -> tuple[Side, 
         folder, lazy.model.config
     )
     tokenizer = side.tokenizer
-    if tokenizer is None and side.config.trusts_code and folder:
+    if tokenizer is None and folder and is_view(folder):
+        tokenizer = cast(Tokenizer, Spelling(folder))
+    elif tokenizer is None and side.config.trusts_code and folder:
         tokenizer = load_tokenizer(str(folder), trust_remote_code=True)
     elif isinstance(tokenizer, str) and any(images.has(s.prompt) for s in trace.manifest.sequences):
         with suppress(UsageError):  # it may be a processor's name

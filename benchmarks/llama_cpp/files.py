@@ -60,8 +60,12 @@ def on_vulkan() -> str:
     return f"env.VK_DRIVER_FILES={driver},env.GGML_VK_VISIBLE_DEVICES=0,arg.gpu_layers=99"
 
 
-def original(family: str, folder: Path, **changes: Any) -> Path:
-    model = tiny_model(family, **{**_SHAPE, **FAMILIES[family], **changes})
+def tiny(family: str) -> Any:
+    return tiny_model(family, **{**_SHAPE, **FAMILIES.get(family, {})})
+
+
+def original(family: str, folder: Path) -> Path:
+    model = tiny(family)
     if getattr(model.config, "sliding_window", None) == 0:
         model.config.sliding_window = None
     return saved(model, folder)

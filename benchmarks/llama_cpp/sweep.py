@@ -50,7 +50,7 @@ def cases() -> Iterator[tuple[str, Callable[[], wb.Result]]]:
     for family, kind in product(FAMILIES, ("F16", "Q4_K_M")):
         yield f"family {family} {kind}", partial(against_original, family, kind)
     for kind, family in product(TYPES, ("llama", "qwen3_moe")):
-        yield f"type {kind} {family}", partial(against_original, family, kind)
+        yield f"type {kind} {family}", partial(audited, family, kind)
     for family in FAMILIES:
         yield f"attention {family} off", partial(audited, family, "Q8_0", "arg.flash_attn=off")
     for kind, family in product(CACHES, ("llama", "qwen2", "gpt_oss")):

@@ -250,17 +250,16 @@ def test_a_gap_depends_on_the_machine_and_the_checkpoint():
 @pytest.mark.parametrize(
     ("text", "engine"),
     [
-        ("python3 -m sglang.launch_server --model-path org/m --tp 2", "SGLang"),
-        ("docker run --gpus all lmsysorg/sglang:latest --model-path org/m", "SGLang"),
+        ("python3 -m sglang.bench_one_batch --model-path org/m --tp 2", "SGLang"),
         ("lm_eval --model sglang --model_args pretrained=org/m", "SGLang"),
         ("$ trtllm-serve org/m --tp_size 2", "TensorRT-LLM"),
         ("from tensorrt_llm import LLM\nLLM('org/m')", "TensorRT-LLM"),
-        ("./build/bin/llama-cli -hf org/m", "llama.cpp"),
+        ("./build/bin/llama-bench -m m.gguf", "llama.cpp"),
         ("lm_eval --model hf --model_args pretrained=org/m", "transformers"),
     ],
 )
 def test_another_engine_is_named_and_refused(text, engine):
-    with pytest.raises(wb.UsageError, match=f"is for [^,]*{engine}, and only vLLM"):
+    with pytest.raises(wb.UsageError, match=f"is for [^,]*{engine}[^,]*, whose settings"):
         parse(text)
 
 

@@ -1,7 +1,6 @@
 """Each reader against its format's own code, and the verdicts on each format."""
 
 import dataclasses
-import json
 import subprocess
 import sys
 from functools import partial
@@ -337,17 +336,6 @@ def test_an_audit_passes_no_argument_of_another_engine_to_transformers(tmp_path)
     assert float32_side(side, trace, torch.device("cpu"))[0].config.args == {
         "trust_remote_code": "false"
     }
-
-
-@pytest.mark.parametrize("name", ["model.Q4_K_M.GGUF", "folder", "someone/model-GGUF:Q4_K_M"])
-def test_gguf_is_refused_by_its_name(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "folder").mkdir()
-    (tmp_path / "folder" / "config.json").write_text(json.dumps({}))
-    for file in ("model.Q4_K_M.GGUF", "folder/model.gguf"):
-        (tmp_path / file).write_bytes(b"GGUF")
-    with pytest.raises(wb.UsageError, match="GGUF format"):
-        wb.capture("dtype=fp16", model=name)
 
 
 @slow

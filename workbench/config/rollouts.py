@@ -42,13 +42,13 @@ class Rollout:
 
 
 def is_rollouts(side: object) -> bool:
-    """A trace is a zip archive, and rollouts are any other file."""
+    """A trace is a zip archive, a model may be a GGUF file, and rollouts are any other file."""
     path = Path(side).expanduser() if isinstance(side, (str, Path)) else None
     try:
         if path is None or path.suffix.lower() == ".zip" or not path.is_file():
             return path is not None and bool(re.fullmatch(r"[^\s=]+\.jsonl", str(side), re.I))
         with path.open("rb") as file:
-            return file.read(2) != b"PK"
+            return path.suffix.lower() != ".gguf" and file.read(2) != b"PK"
     except OSError:  # such as a paste that is too long to be a file's name
         return False
 

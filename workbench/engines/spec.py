@@ -59,7 +59,7 @@ class Spec:
     compiles: bool = False  # it takes `compile=`
     # The same side in the engine's own arguments, as a pasted command can hold them.
     spelled: Callable[[Config], Config] = lambda config: config
-    require: Callable[[Config], None] = lambda config: None  # raises if a side cannot start
+    checked: Callable[[Config], Config] = lambda config: config  # raises if a side cannot start
     programs: Callable[[Config], list[Path]] = lambda config: []  # that it runs, outside Python
     # Given a checkpoint and some modules, how its own quantiser leaves those dense. An engine that
     # has this can also run them dense.

@@ -122,7 +122,7 @@ def prepare(
     Those with images go through `processor`, which expands each placeholder.
     """
     sequences = []
-    tokenizer = images.tokenizer_of(tokenizer)
+    tokenizer = images.tokenizer_of(tokenizer) if callable(tokenizer) else None  # some only decode
     for index, prompt in enumerate(task.prompts):
         led, continuation = ([], []) if task.follow is None else task.follow[index]
         if is_pair(prompt) and output == "tokens":

@@ -231,7 +231,7 @@ def _configured(
     _require_adapter(config)
     if config.compiles and not spec_of(config).compiles:
         raise UsageError(f"engine={config.engine} takes no compile=. Leave it out of this side.")
-    spec_of(config).require(config)
+    config = spec_of(config).checked(config)
     interpreter(config)
     return replace(side, config=config, checkpoint=checkpoint)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from workbench.base.errors import UsageError, one_line
 
 MAGIC = b"GGUF"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-_LONGEST_LIST = 1024  # of a longer one, such as the vocabulary, only the length is kept
+_LONGEST_LIST = 1024  # of a longer one, such as the merges, only the length is kept
 
 
 class Info(NamedTuple):
@@ -26,6 +26,7 @@ class Header:
     metadata: dict[str, Any]
     lengths: dict[str, int]  # of the lists among them
     tensors: dict[str, Info]
+    tokens: list[str] = field(default_factory=list)
 
     @property
     def architecture(self) -> str:
@@ -56,7 +57,7 @@ def parts_of(path: Path) -> list[Path]:
 def open_reader(path: Path) -> Any:
     from gguf import GGUFReader
 
-    class Reader(GGUFReader):
+    class Reader(GGUFReader):  # type: ignore[misc]
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             """Past the end of the file, the library would go on for as long as a count says."""
             values = super()._get(offset, dtype, count, override_order)
@@ -84,11 +85,14 @@ def read_header(paths: list[Path]) -> Header:
     header = Header({}, {}, {})
     for part, path in enumerate(paths):
         reader = open_reader(path)
-        for key, field in reader.fields.items() if part == 0 else ():
-            if field.types[0].name == "ARRAY":
-                header.lengths[key] = len(field.data)
-            if len(field.data) <= _LONGEST_LIST:
-                header.metadata[key] = _value(field, path)
+        for key, stored in reader.fields.items() if part == 0 else ():
+            if stored.types[0].name == "ARRAY":
+                header.lengths[key] = len(stored.data)
+            if key == "tokenizer.ggml.tokens":
+                each = (stored.parts[n].tobytes() for n in stored.data)
+                header.tokens.extend(token.decode(errors="replace") for token in each)
+            elif len(stored.data) <= _LONGEST_LIST:
+                header.metadata[key] = _value(stored, path)
         for tensor in reader.tensors:
             shape = tensor.shape.tolist()[::-1]
             info = Info(part, int(tensor.data_offset), tensor.tensor_type.name, shape)
@@ -101,10 +105,10 @@ def read_header(paths: list[Path]) -> Header:
     return header
 
 
-def _value(field: Any, path: Path) -> Any:
-    if field.types[0].name == "FLOAT32":  # 1e-05, and not 9.999999747e-06
-        return float(str(field.parts[-1][0]))
+def _value(stored: Any, path: Path) -> Any:
+    if stored.types[0].name == "FLOAT32":  # 1e-05, and not 9.999999747e-06
+        return float(str(stored.parts[-1][0]))
     try:
-        return field.contents()
+        return stored.contents()
     except UnicodeDecodeError:
-        raise UsageError(f"In {path.name}, {field.name} is not text. Download it again.") from None
+        raise UsageError(f"In {path.name}, {stored.name} is not text. Download it again.") from None

@@ -84,8 +84,8 @@ class Names:
         """The heads of a linear whose outputs llama.cpp has in pairs."""
         heads = self.header.own("attention.head_count")
         each = {"q_proj": heads, "k_proj": self.header.own("attention.head_count_kv", heads)}
-        is_paired = self.header.architecture in PAIRS_CHANNELS
-        return each.get(module.rpartition(".")[2]) if is_paired else None
+        own = each.get(module.rpartition(".")[2])
+        return own if self.header.architecture in PAIRS_CHANNELS and isinstance(own, int) else None
 
     def places(self) -> Iterator[tuple[str, Place]]:
         """A tensor that has no place in the model keeps its name."""

@@ -24,6 +24,7 @@ from workbench.checkpoint.gguf.tensors import GgufTensors, Names
 from workbench.formats import ggml
 
 HEADER = "gguf.json"
+_TOKENS = "tokens.json"
 Json = Mapping[str, Any]
 
 
@@ -43,6 +44,26 @@ def tensors_in(folder: Path) -> GgufTensors:
     return GgufTensors(Names(header, "model" + ".language_model" * is_nested), files_in(folder))
 
 
+class Spelling:
+    """It puts token ids into words. To split a text into tokens is left to llama.cpp."""
+
+    def __init__(self, folder: Path) -> None:
+        from tokenizers import decoders
+
+        metadata = read_json(folder / HEADER)["metadata"]
+        self._tokens = read_json(folder / _TOKENS)["tokens"]
+        self.eos_token_id = metadata.get("tokenizer.ggml.eos_token_id")
+        pieces = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback()])
+        in_bytes = metadata.get("tokenizer.ggml.model") == "gpt2"
+        self._decoder = decoders.ByteLevel() if in_bytes else pieces
+
+    def decode(self, token_ids: list[int]) -> str:
+        known = range(len(self._tokens))
+        return self._decoder.decode(
+            [self._tokens[n] if n in known else f"<{n}>" for n in token_ids]
+        )
+
+
 def view_of(path: Path) -> Path:
     paths = [part.resolve() for part in parts_of(path)]
 
@@ -57,7 +78,8 @@ def view_of(path: Path) -> Path:
         is_known = not config["model_type"].startswith(GGUF_ONLY)
         if kinds or not is_known:
             config["quantization_config"] = ggml.settings(kinds, sampled_digest(paths), is_known)
-        _write(folder, paths, asdict(header), config)
+        (folder / _TOKENS).write_text(json.dumps({"tokens": header.tokens}))
+        _write(folder, paths, asdict(replace(header, tokens=[])), config)
 
     return _kept([[str(part), stamp(part)] for part in paths], fill)
 
@@ -80,8 +102,12 @@ def in_the_form_of(folder: Path, original: Json) -> Path:
         own = {**original, "quantization_config": None, **outer, "text_config": own}
         own = {key: value for key, value in own.items() if value is not None}
     paths = [file.resolve() for file in files_in(folder)]
-    header = read_json(folder / HEADER)
-    return _kept([folder.name, own], lambda new: _write(new, paths, header, own))
+
+    def fill(new: Path) -> None:
+        shutil.copy(folder / _TOKENS, new)
+        _write(new, paths, read_json(folder / HEADER), own)
+
+    return _kept([folder.name, own], fill)
 
 
 def with_metadata(folder: Path, changes: Json) -> dict[str, Any]:

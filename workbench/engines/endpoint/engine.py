@@ -26,11 +26,11 @@ from workbench.engines.endpoint import client
 from workbench.engines.endpoint.asking import Answer, Asking
 from workbench.engines.endpoint.client import Client, ServerError
 from workbench.engines.endpoint.completions import Completions
-from workbench.engines.endpoint.precision import BLOCK_CACHES, Precision, told, with_stated
+from workbench.engines.endpoint.precision import Precision, told, with_stated
 from workbench.engines.endpoint.tokenising import Tokenising
 from workbench.engines.endpoint.vocabulary import Vocabulary
 from workbench.engines.task import EngineError, Progress, Task
-from workbench.formats.kv_cache import KV_DTYPES
+from workbench.formats.kv_cache import BLOCK_CACHES, KV_DTYPES
 from workbench.recorder.facts import describe_model
 from workbench.recorder.logprobs import ROOT_MODULE, record_logprobs
 from workbench.recorder.tokenizers import Tokenizer, decode, with_pieces

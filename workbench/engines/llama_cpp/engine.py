@@ -11,11 +11,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import GGUF_ONLY
 from workbench.checkpoint.gguf.tensors import PAIRS_CHANNELS
-from workbench.checkpoint.gguf.view import files_in, tensors_in, with_metadata
+from workbench.checkpoint.gguf.view import Spelling, files_in, tensors_in, with_metadata
 from workbench.checkpoint.locate import Checkpoint
 from workbench.checkpoint.skeleton import config_from, meta_model
 from workbench.checkpoint.weights import CheckpointWeights
@@ -56,7 +57,7 @@ class LlamaCppEngine:
         self.where: tuple[str | None, int | None] = (None, None)
         self._tensors, self._given_tokenizer = tensors_in(checkpoint.folder), tokenizer
         self._model = with_metadata(checkpoint.folder, arguments.rope_changes(config))
-        self._skeleton = None
+        self._skeleton: Any = None
         if not self._model["model_type"].startswith(GGUF_ONLY):
             built = config_from(self._model)
             self._model, self._skeleton = built.to_dict(), meta_model(built)
@@ -101,8 +102,7 @@ class LlamaCppEngine:
             original = CheckpointWeights(Path(str(task.reference)), self._skeleton)
             file = write_dense_copy(self._checkpoint.folder, original, task.replace, folder)
         self._server = Server(program, ["--model", str(file), *flags], folder)
-        end = self._tensors.header.metadata.get("tokenizer.ggml.eos_token_id")
-        own = ServerTokenizer(self._server, end)
+        own = ServerTokenizer(self._server, Spelling(self._checkpoint.folder))
         self._tokenizer = tokens.load_tokenizer(self._given_tokenizer) or own
         self.loaded = True
 
@@ -153,7 +153,7 @@ class LlamaCppEngine:
 
     def _probe(self, task: Task, spool: Spool, progress: Progress, asked: list[Sequence]) -> None:
         """Each prompt under each set of conditions, with nothing recorded."""
-        sequences, best, sets = [], [], task.conditions or [[]]
+        sequences, best, sets = list[Sequence](), [], task.conditions or [[]]
         self._look_at_the_graph()
         for number, conditions in enumerate(sets):
             progress("serving", number, len(sets))

@@ -59,7 +59,7 @@ class Translator:
     def _module(self, event: Event) -> str | None:
         is_tied_head = event.tensor == "token_embd.weight" and self._block is not None
         name = "lm_head" if is_tied_head else self._names.module(event.tensor)
-        if name not in self._counterparts:
+        if name is None or name not in self._counterparts:
             return None
         self._tensors.setdefault(name, set()).add(event.tensor)
         self._backends.setdefault(name, set()).add(event.backend)
@@ -128,6 +128,8 @@ class Translator:
         if self._block not in (None, block):
             self._found[Place(str(self._block), "out")] = self._stream
         self._found |= {Place(name, "in"): self._stream, Place(name, "out"): rows}
+        if parent_name(name) == self._names.base:
+            self._found[Place(self._names.base, "out")] = rows
         self._block, self._normed = block, rows
 
     def modules(self) -> Iterator[Module]:

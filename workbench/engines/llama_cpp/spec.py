@@ -16,17 +16,24 @@ from workbench.engines.spec import Serving, Spec
 
 _KEPT = ("ctx_size", "threads", "threads_batch")  # they make it fit, and stay in every start
 _LIKELY = re.compile(r"cache_type|gpu_layers|flash_attn|device|rope|yarn")
-# Where a flag is left out, recent builds choose for themselves, and may well choose the same.
-_PLAIN = {"arg.flash_attn": "off", "arg.gpu_layers": "0"}
+# Where a flag is left out, recent builds choose for themselves, and may well choose the same. With
+# no layer on a GPU, a long prompt's products still go there, unless there is no device.
+_PLAIN = {"arg.flash_attn": "off", "arg.gpu_layers": "0", "arg.device": "none"}
+_BOUND = {"arg.flash_attn": ("arg.cache_type_v",), "arg.gpu_layers": ("arg.device",)}
+_PICKS_A_DEVICE = re.compile(r"env\.(VK_\w+|\w+_VISIBLE_DEVICES|LD_LIBRARY_PATH)")
 
 
 def _reducible(config: Config) -> list[str]:
-    """A quantised cache of values needs flash attention, so it is taken away first."""
+    """A quantised cache of values needs flash attention, so that comes first, and goes last."""
     pairs = config.pairs()
-    own = [f"arg.{name}" for name in config.args if llama_cpp.canonical(name) not in _KEPT]
-    own = [key for key in own if pairs[key] != _PLAIN.get(key)]
-    own.sort(key=lambda key: (not _LIKELY.search(key), key != "arg.flash_attn"))
-    return [*own, *(key for key in pairs if key == "kv_cache_dtype" or key.startswith("env."))]
+    own = [f"arg.{name}" for name in config.args if name not in (*_KEPT, "device")]
+    keys = dict.fromkeys(["arg.flash_attn", "arg.gpu_layers", *own])
+    if pairs.get("arg.device") == "none":
+        del keys["arg.gpu_layers"]
+    if pairs.get("arg.flash_attn") == "off":
+        del keys["arg.flash_attn"]
+    variables = [key for key in pairs if key[:4] == "env." and not _PICKS_A_DEVICE.fullmatch(key)]
+    return [*sorted(keys, key=lambda key: not _LIKELY.search(key)), *variables]
 
 
 def _command(config: Config) -> str:
@@ -42,9 +49,10 @@ def _keep_list(folder: Path, modules: Sequence[str]) -> str:
     return keep_list(folder, modules)
 
 
-def _require(config: Config) -> None:
+def _checked(config: Config) -> Config:
     arguments.require_own_keys(config)
     builds.server_of(config)
+    return arguments.spelled(config)
 
 
 SPEC = Spec(
@@ -67,10 +75,10 @@ SPEC = Spec(
         lambda config: config,
         _PLAIN,
         _command,
-        {"arg.flash_attn": ("arg.cache_type_v",)},
+        _BOUND,
     ),
     spelled=arguments.spelled,
-    require=_require,
+    checked=_checked,
     programs=builds.build_files,
     keep_list=_keep_list,
 )

@@ -48,7 +48,7 @@ _GPU_ONLY = re.compile(
 _OFF: tuple[object, ...] = (None, False, "auto", "none", "null")
 
 
-def require_own_keys(config: Config) -> None:
+def checked(config: Config) -> Config:
     pairs, given = config.pairs(), config.engine_arguments()
     others = [key for key in _OTHER_KEYS if key in pairs] + ["batch"] * (
         config.batch not in (None, 1)
@@ -59,6 +59,7 @@ def require_own_keys(config: Config) -> None:
         raise UsageError(f"SGLang cannot be recorded with {others[0]}=. Leave it out of this side.")
     if not isinstance(overrides(config), dict):
         raise UsageError(f"arg.{_OVERRIDES} is no JSON object.")
+    return config
 
 
 def overrides(config: Config) -> Any:

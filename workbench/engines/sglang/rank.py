@@ -70,7 +70,7 @@ class Rank:
         }
 
     def chunk(self, tokens: int | None) -> int | None:
-        """Prefill so many tokens at once, or as many as the side says. Gives what holds from now."""
+        """Prefill so many tokens at once, or as many as the side says. Gives the size chosen."""
         page, own = self._scheduler.page_size, self._own_chunk
         size = min(-(-tokens // page) * page, own) if tokens and own else own
         self._scheduler.chunked_prefill_size = size

@@ -69,7 +69,7 @@ class Launch:
         if not group:
             return []
         starts = [max(len(asked.ids) - 1 - scored, 0) if scored else -1 for asked in group]
-        request = {
+        request: dict[str, object] = {
             "input_ids": [asked.ids for asked in group],
             "sampling_params": {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True},
             "rid": [f"{uuid.uuid4().hex}-{asked.prompt}" for asked in group],

@@ -41,5 +41,5 @@ SPEC = Spec(
         arguments.command,
     ),
     compiles=True,
-    require=arguments.require_own_keys,
+    checked=arguments.checked,
 )

@@ -49,7 +49,7 @@ class _Empty(ModuleType):
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         # Where `scalar_type` cannot be imported, SGLang has a stand-in of its own.
         is_ours = name.partition(".")[0] == _PACKAGE and not name.endswith(".scalar_type")
         return ModuleSpec(name, self, is_package=True) if is_ours else None
