@@ -97,7 +97,7 @@ llama-cpp-sweep: setup older-llama-cpp
 	scripts/build-llama-cpp 6441 6999 7126 7700 7880 8606 8646
 	$(BIN)/python -m benchmarks.llama_cpp.sweep
 
-bench: setup engines browser
+bench: setup engines older-llama-cpp browser
 	$(BIN)/python -m pip install -q -e ".[peers]"
 	$(BIN)/python -m compileall -q workbench
 	$(BIN)/python -m benchmarks.waits
@@ -105,6 +105,7 @@ bench: setup engines browser
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.triage
 	$(BIN)/python -m benchmarks.rollouts
+	$(BIN)/python -m benchmarks.llama_cpp.cost
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.explorer
 	$(BIN)/python -m benchmarks.keep_dense --ranks

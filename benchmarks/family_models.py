@@ -45,7 +45,12 @@ _LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 _CONVOLVED = {"layer_types": ["conv", "full_attention"], "conv_dim": 64}
 # Much of what follows is stated by the makers' checkpoints, and so read by vLLM, where transformers
 # assumes it or has another name for it.
-_BIASED = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "first_k_dense_replace": 1}
+_BIASED = {
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+}
 # vLLM's window is a token longer than transformers' for Cohere 2, and a token shorter for MiMo.
 # The two agree only on sequences that fit in it.
 _UNFILLED_WINDOW = 64
@@ -59,7 +64,13 @@ _OWN: dict[str, dict[str, Any]] = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_top_k": 2},
     },
-    "deepseek_v2": {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+    "deepseek_v2": {
+        "first_k_dense_replace": 1,
+        "moe_layer_freq": 1,
+        "topk_method": "greedy",
+        "n_group": 1,
+        "topk_group": 1,
+    },
     "deepseek_v3": _BIASED,
     "deepseek_v32": _BIASED,
     "deepseek_v4": {"head_dim": 512},

@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import workbench as wb
 from benchmarks.family_models import write_checkpoint
@@ -24,6 +25,11 @@ from workbench.runner.sides import read_sides
 
 _PROMPTS = [[3 + step * n % 241 for n in range(size)] for step, size in ((37, 24), (11, 7))]
 _SERVED = [["batching", "chunked_prefill"]]
+
+# Some families refuse its attention in torch, and a hybrid's radix cache needs a GPU.
+_TRIED = ("", "attention=triton,arg.disable_radix_cache=true")
+# The makers' configs state this, and SGLang reads it.
+_PUBLISHED: dict[str, dict[str, Any]] = {"gemma2": {"hidden_act": "gelu_pytorch_tanh"}}
 
 
 def shared_families() -> list[str]:
@@ -42,10 +48,11 @@ def shared_families() -> list[str]:
     )
 
 
-def judged(family: str, folder: Path) -> tuple[str, str]:
-    write_checkpoint(family, folder / "model")
+def judged(family: str, folder: Path, pairs: str) -> tuple[str, str]:
     (switch := folder / "fault").write_text("")
-    (side,) = read_sides([with_fault("engine=sglang,dtype=bf16", switch)], folder / "model")
+    (side,) = read_sides(
+        [with_fault(f"engine=sglang,dtype=bf16,{pairs}", switch)], folder / "model"
+    )
     with side.session(family) as session:
         healthy = session.run(Task([*_PROMPTS], 3, conditions=_SERVED))
         if healthy.failed:
@@ -69,7 +76,11 @@ def main(families: list[str]) -> None:
     for family in families or shared_families():
         with tempfile.TemporaryDirectory() as folder:
             try:
-                outcome, why = judged(family, Path(folder))
+                write_checkpoint(family, Path(folder) / "model", **_PUBLISHED.get(family, {}))
+                for pairs in _TRIED:
+                    outcome, why = judged(family, Path(folder), pairs)
+                    if outcome != "does not run":
+                        break
             except Exception as error:
                 outcome, why = "cannot be built", one_line(error)
         counts[outcome] += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 from benchmarks.worker_faults import labels, switched_on
@@ -26,12 +27,16 @@ _WHEN: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def planted(config: object) -> Callable[..., Any]:
-    from sglang.srt.model_executor.forward_context import get_forward_context
+def _batch() -> Any:
+    """A projection is not handed the batch, and the modules that call it are."""
+    callers = (frame.f_locals for frame, _ in walk_stack(None))
+    return next(names["forward_batch"] for names in callers if "forward_batch" in names)
 
+
+def planted(config: object) -> Callable[..., Any]:
     def hook(module: Any, args: object, output: Any) -> Any:
         module.workbench_labels = labels()
-        if not _WHEN[switched_on()](get_forward_context().forward_batch):
+        if not _WHEN[switched_on()](_batch()):
             return output
         return (output[0] * 2, *output[1:]) if isinstance(output, tuple) else output * 2
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -14,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.faults import FAULTS
 from benchmarks.hidden_faults import DOWN, HIDDEN, Pass, scaled
+from benchmarks.llama_cpp.cost import smollm2_file
 from benchmarks.models import TRAINED, base, variant
 from benchmarks.planting import planted_trace, planted_traces, with_fault
 from benchmarks.rollouts import sample
@@ -77,6 +80,21 @@ def smollm2_4_bit() -> str:
         tokenizer = AutoTokenizer.from_pretrained(TRAINED["smollm2"])
         write_gptq(base("smollm2"), folder, group_size=64, tokenizer=tokenizer)
     return str(folder)
+
+
+def smollm2_gguf(swapped: bool = False) -> str:
+    """A Q8_0 file from llama.cpp's own tools. In the bad one, two tensors have changed places."""
+    OUT.mkdir(parents=True, exist_ok=True)
+    file = OUT / "smollm2-q8_0.gguf"
+    if not file.exists():
+        smollm2_file(OUT, "q8_0")
+    if not swapped:
+        return str(file)
+    bad = shutil.copy(file, OUT / "downloaded.gguf")
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(bad, "r+").tensors}
+    up, gate = (tensors[f"blk.7.ffn_{name}.weight"] for name in ("up", "gate"))
+    up[:], gate[:] = gate.copy(), up.copy()
+    return str(bad)
 
 
 def tiny_moe() -> str:

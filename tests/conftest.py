@@ -25,6 +25,8 @@ LONGEST = (
     "vllm_kernels",
     "compiled",
     "search",
+    "sglang",
+    "llama_cpp",
     "formats",
     "accuracy",
     "real_failures",

@@ -81,4 +81,4 @@ def test_engines_and_formats_are_known_by_name_only_at_home():
     assert names["vllm"] == {"config", "config/paste", "engines/vllm"}
     # A format names the package that loads it.
     assert names["gptqmodel"] == {"engines/gptqmodel", "formats"}
-    assert names["qweight"] == {"formats", "engines/vllm"}
+    assert names["qweight"] == {"formats", "engines/common"}

@@ -29,6 +29,7 @@ FINDS = {
     ],
     "13": ["a context past 1,001 tokens", "bmm"],
     "14": ["taken after temperature 0.7", "grows with position", "model.layers.1.mlp.down_proj"],
+    "15": ["0 errors", "no rounding of the other side's", "blk.7.ffn_gate"],
 }
 
 

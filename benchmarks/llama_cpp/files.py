@@ -104,8 +104,8 @@ def convert(folder: Path, kind: str = "f16", *flags: str, own_vocabulary: bool =
     write = script.TextModel.prepare_metadata
 
     def with_bytes(model: Any, vocab_only: bool) -> None:
-        if not own_vocabulary:
-            model.set_vocab = lambda: _set_byte_vocabulary(model)
+        own = model._set_vocab_gpt2  # it would look for SentencePiece first
+        model.set_vocab = own if own_vocabulary else lambda: _set_byte_vocabulary(model)
         write(model, vocab_only)
 
     words = ["", str(folder), "--outfile", str(file), "--outtype", kind, *flags]

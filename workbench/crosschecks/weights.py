@@ -40,6 +40,14 @@ def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: 
     return gap
 
 
+def _has_one_folded_in(reference: Reference, side: SideName, name: str, recorded: Sketch) -> bool:
+    """A norm that scales by 1 + w may add that 1 once, as it loads."""
+    if len(recorded.shape) != 1:
+        return False
+    folded = (reference.weights[side].read(name) + 1).to(getattr(torch, recorded.dtype))
+    return distance(recorded, sketch_parts([folded], recorded.shape)) <= _rounding(recorded)
+
+
 def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None]) -> list[Finding]:
     """Only the weights of faulty modules, and those that the two sides disagree on, are read."""
     trace = reference.traces[side]
@@ -61,7 +69,9 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
         # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
         lent = t.TWO_ROUNDINGS * reference.lent_roundoff(side)
         if gap > max(t.SAME_SKETCH if at_fault or is_changed else _rounding(recorded), lent):
-            findings += _differs(reference, side, name, gap)
+            is_judged = holder(trace, name) in trace.sites and not at_fault
+            if not (is_judged and _has_one_folded_in(reference, side, name, recorded)):
+                findings += _differs(reference, side, name, gap)
     for name in reference.sources.shapes if side == "b" else ():  # packed weights have no sketch
         if reference.sources.is_damaged_copy(name):
             findings += weight_finding(

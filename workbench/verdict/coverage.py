@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, module_name, percent
 from workbench.checkpoint.architecture import dimension
+from workbench.config.engines import GGUF_ENGINE
 from workbench.config.pairs import join_pairs
 from workbench.crosschecks.blame import may_share_code, rests_on_model_code
 from workbench.crosschecks.run import Checked
@@ -119,7 +120,9 @@ def _noise(leap: Finding) -> str:
 def how_to_separate(seen: Observation) -> str | None:
     """Where several settings differ, the run that would tell which one matters."""
     causes = differing_causes(seen.settings)
-    if len(causes) < 2 or seen.has_logprobs:
+    engines = {trace.manifest.effective.get("engine") for trace in (seen.a, seen.b)}
+    is_converted = GGUF_ENGINE in engines and len(engines) > 1  # neither runs the other's file
+    if len(causes) < 2 or seen.has_logprobs or is_converted:
         return None
     step = separating_run(seen.settings, causes)
     return f"The sides differ in more than one setting ({listing(causes)}). {step}"

@@ -86,14 +86,14 @@ def test_vllm_is_a_side_beside_it_and_its_triton_attention_runs(planted):
 
 def test_a_load_failure_names_the_tensor(planted):
     paste = f"""sglang serve {checkpoint("llama")} --json-model-override-args"""
-    trace = wb.capture(planted(f"""{paste} '{{"intermediate_size": 2048}}'"""), **ASK)
+    trace = wb.capture(planted(f"""{paste} '{{"hidden_size": 2048}}'"""), **ASK)
     outcome = trace.manifest.outcome
-    assert outcome.stage == "load" and ".mlp." in outcome.module and "shape" in outcome.error
+    assert outcome.stage == "load" and outcome.module and "2048" in outcome.error, outcome
 
 
 def test_the_log_line_of_the_installed_release_pastes_with_no_gap(planted):
     line = f"server_args=ServerArgs(model_path='{checkpoint('llama')}', dtype='float32', "
-    line += "prefill_decode_interval=0, scheduler_recv_interval=1, retraction_policy='odd')"
+    line += "prefill_decode_interval=None, scheduler_recv_interval=1, retraction_policy='odd')"
     result = wb.audit(planted(line), **ASK)
     assert [gap.subject for gap in result.gaps if gap.matters] == ["--retraction-policy in B"]
 

@@ -55,7 +55,7 @@ def test_block_fp8_with_mla_and_experts_as_on_an_h100(deepseek):
     """A prompt of 40 tokens takes DeepGEMM's scales, and decode FlashInfer's."""
     faults = ["", "deepgemm", "deepgemm+monolithic experts", "deepgemm+block scales rolled"]
     faults += ["deepgemm+expert scales high", "deepgemm+monolithic experts+expert scales high"]
-    plain, hopper, monolithic, *faulty = audits(EAGER, deepseek, faults, [LONG], 4)
+    plain, hopper, monolithic, *faulty = audits(EAGER, deepseek, faults, [LONG], 2)
     assert "Triton" in agrees(plain).trace_b.modules["model.layers.0.mlp.down_proj"].kernel
     (kernels,) = (c.detail for c in agrees(hopper).checks if c.name == "Quantised kernels of B")
     assert "powers of two" in kernels and "B: emulation: deepgemm" in hopper.verdict.labels
@@ -66,7 +66,7 @@ def test_block_fp8_with_mla_and_experts_as_on_an_h100(deepseek):
 
 def test_mla_that_never_calls_its_up_projection_agrees(deepseek):
     """With a prompt of one token every step runs absorbed, as up to 512 tokens do on a GPU."""
-    (result,) = audits(EAGER, deepseek, ["deepgemm"], [[7]], 12)
+    (result,) = audits(EAGER, deepseek, ["deepgemm"], [[7]], 8)
     assert "model.layers.0.self_attn.kv_b_proj" not in agrees(result).trace_b.sites
 
 

@@ -51,7 +51,10 @@ def _loading(error: BaseException) -> tuple[str | None, str]:
         for key, words in (("loaded_weight", "in the checkpoint"), ("param", "in the engine")):
             if isinstance(local.get(key), torch.Tensor):
                 shapes.setdefault(words, list(local[key].shape))
-    if tensor and tensor.count(".") > 2 and not (module and block_of(module)[1] is not None):
+    if isinstance(error, KeyError):  # it has no such tensor, and `param` is still the one before
+        shapes.pop("in the engine", None)
+    is_in_layer = module and block_of(module)[1] is not None
+    if tensor and tensor.count(".") > (2 if module else 0) and not is_in_layer:
         module = tensor.rpartition(".")[0]  # it failed before it reached any one layer
     elif tensor and module:
         tensor = f"{module}.{tensor.rpartition('.')[2]}"

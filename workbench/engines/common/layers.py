@@ -82,6 +82,7 @@ class Experts:
     down: torch.Tensor
     numbers: list[int]  # of the experts, in the order in which they are held
     shard: int  # of each expert, under tensor parallelism
+    shards: int
 
 
 class Layers(Protocol):

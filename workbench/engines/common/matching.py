@@ -134,7 +134,7 @@ class _Matcher:
                 groups += [self.in_packed_order(module, parts)] if name in parts else []
             else:
                 after = beside[beside.index(name) :]
-                groups = [after[:count] for count in range(1, len(after) + 1)]
+                groups = [self.in_packed_order(module, after[: n + 1]) for n in range(len(after))]
             options += [
                 (module, g)
                 for g in groups

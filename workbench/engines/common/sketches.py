@@ -61,6 +61,8 @@ def _experts(name: str, held: Experts | None, counterpart: Counterpart) -> Itera
     both, down, shard, width = held.gate_up, held.down, held.shard, held.down.shape[2]
     first = "gate_up_proj" if both.shape[1] == 2 * width else "up_proj"
     whole = counterpart.shapes.get(first, [0] * 3)[2 if counterpart.transposed else 1]
+    if both.shape[1] * held.shards != whole:
+        return  # they are padded, and engines differ in where they put the zeros
     halves = 2 if first == "gate_up_proj" and not counterpart.interleaved else 1
     for local, expert in enumerate(held.numbers):
         pieces = [("down_proj", down[local], (0, shard * width))]

@@ -36,7 +36,8 @@ def dense_experts(experts: Any) -> Experts | None:
         return None
     first = experts.moe_ep_rank * experts.num_local_experts
     numbers = [*range(first, first + experts.num_local_experts)]
-    return Experts(experts.w13_weight, experts.w2_weight, numbers, experts.moe_tp_rank)
+    shard = experts.moe_tp_rank, experts.moe_tp_size
+    return Experts(experts.w13_weight, experts.w2_weight, numbers, *shard)
 
 
 def tap(

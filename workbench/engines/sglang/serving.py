@@ -50,6 +50,8 @@ class Launch:
             run_scheduler_process_func = staticmethod(rank.run_scheduler)
 
         os.environ[rank.FOLDER] = str(self.scratch)
+        # The ranks meet in a file, since torch's TCP store listens on every interface.
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (self.scratch / "store").as_uri()
         signal.signal(signal.SIGQUIT, lambda *_: setattr(self, "_has_lost_a_rank", True))
         self._ranks = int(arguments["tp_size"])
         self.engine = self._wait_for(lambda: WithOurCalls(**arguments))

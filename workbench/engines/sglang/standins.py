@@ -72,6 +72,17 @@ def set_variables() -> None:
         os.environ.setdefault(name, value)
 
 
+def _allow_latent_attention() -> None:
+    """On a CPU it builds no RoPE for MLA but DeepSeek's YaRN, so the GPU's factory builds the plain
+    one. Its attention in torch reads only the cache, so every step takes the absorbed form.
+    """
+    ropes: Any = import_module("sglang.srt.layers.rotary_embedding.factory")
+    yarn = ropes.get_rope_cpu
+    ropes.get_rope_cpu = lambda *given: yarn(*given) if given[5] else ropes.get_rope(*given[:-1])
+    forms = import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
+    forms.AttentionBackendRegistry.register("torch_native", forms._dispatch_mla_subtype)
+
+
 @cache
 def install() -> None:
     """Call it before SGLang is imported."""
@@ -83,6 +94,7 @@ def install() -> None:
     from workbench.engines.common import interpreter
 
     interpreter.install()
+    _allow_latent_attention()
     set_start_method = multiprocessing.set_start_method
 
     def forking(method: str | None, force: bool = False) -> None:

@@ -82,7 +82,8 @@ def dense_experts(runner: Any) -> Experts | None:
     backend = getattr(getattr(held, "quant_method", None), "unquantized_backend", None)
     if own is None or held is None or getattr(backend, "name", None) not in _PLAIN_EXPERTS:
         return None
-    return Experts(held.w13_weight, held.w2_weight, own, runner.moe_config.tp_rank)
+    config = runner.moe_config
+    return Experts(held.w13_weight, held.w2_weight, own, config.tp_rank, config.tp_size)
 
 
 class MoeTap:
