@@ -28,8 +28,12 @@ _SERVED = [["batching", "chunked_prefill"]]
 
 # Some families refuse its attention in torch, and a hybrid's radix cache needs a GPU.
 _TRIED = ("", "attention=triton,arg.disable_radix_cache=true")
-# The makers' configs state this, and SGLang reads it.
-_PUBLISHED: dict[str, dict[str, Any]] = {"gemma2": {"hidden_act": "gelu_pytorch_tanh"}}
+# SGLang reads these keys, which transformers does not save.
+_PUBLISHED: dict[str, dict[str, Any]] = {
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "deepseek_v2": {"scoring_func": "softmax"},
+    "flint": {"layer_types": ["sliding_attention", "full_attention"], "no_rope_layer_indices": [1]},
+}
 
 
 def shared_families() -> list[str]:

@@ -16,7 +16,6 @@ import pandas as pd
 
 from workbench.base.errors import UsageError, require_notebook, suggest
 from workbench.base.files import PathLike, write_text
-from workbench.base.text import count
 from workbench.config.images import image_parts
 from workbench.config.settings import Config
 from workbench.explain import inside
@@ -318,7 +317,7 @@ class Result:
             if obstacle
             else self._cure.search(budget, most_dense)
         )
-        detail = obstacle or f"{count(len(search.cures), 'cure')} in {count(search.loads, 'load')}"
+        detail = obstacle or search.overview
         checks = [check for check in evidence.checks if check.code is not Code.CURE]
         checks.append(Check("Intervention", bool(search.trials), detail, Code.CURE))
         self._comparison = replace(

@@ -173,3 +173,21 @@ def test_a_module_with_only_nan_has_no_figures_and_its_origin_has_added_without_
     assert f"{overflow.true_max_abs:,.0f}" in result.verdict.summary
     last = table.loc["lm_head"]
     assert last.state_b == "unjudged" and last[["added_b", "max_abs_b"]].isna().all()
+
+
+@pytest.mark.slow
+def test_a_failed_load_names_the_tensor_and_the_setting(checkpoint):
+    result = wb.compare(
+        "dtype=auto", "arg.intermediate_size=96", model=checkpoint, prompts=[[5, 6]]
+    )
+    assert result.verdict.module == "model.layers.0.mlp.down_proj"
+    assert "[64, 128] in the checkpoint, and [64, 96]" in result.verdict.summary
+    ticket = result.to_markdown()
+    assert "`B: arg.intermediate_size=96`" in ticket and ticket.count("**differs**") == 2
+
+
+def test_a_generation_setting_that_differs_is_among_the_settings():
+    other = variant("llama")
+    other.generation_config.repetition_penalty = 5.0
+    ticket = wb.compare(base("llama"), other, prompts=[[5, 6]], new_tokens=1).to_markdown()
+    assert "`repetition_penalty` (model, **differs**)" in ticket

@@ -4,6 +4,7 @@ import shlex
 from contextlib import contextmanager
 
 import pytest
+from playwright.sync_api import expect
 
 import workbench as wb
 from benchmarks.explorer import long_result
@@ -76,6 +77,10 @@ def test_from_the_verdict_to_one_head_of_one_module_at_one_token(opened, result)
 
         page.locator(".wb-x-mark").click()
         says(title, CULPRIT)
+        page.get_by_label("Head", exact=True).press("ArrowUp")
+        says(readout, "head 1: ")
+        page.locator(".wb-x-mark").click()
+        says(readout, "head 2: 2.")
         says(page.locator(".wb-x-lens"), "A's top token")
 
 
@@ -89,6 +94,26 @@ def test_the_table_sorts_and_filters(opened, result):
         assert largest[names.first.inner_text()] == largest.max()
         page.get_by_label("Filter modules").fill("K_PROJ")
         assert names.count() == 3
+        names.last.click()
+        expect(page.locator(".wb-x-module h3")).to_be_in_viewport()
+        page.get_by_label("Filter modules").fill("no such module")
+        says(names, "No module has such a name")
+
+
+def test_a_tap_shows_a_tooltip(opened):
+    with opened(has_touch=True) as page:
+        page.locator("[data-token='1']").tap()
+        says(page.get_by_role("tooltip"), "position 1")
+        page.locator(".wb-x-table b").tap()
+        expect(page.get_by_role("tooltip")).to_be_hidden()
+
+
+def test_print_has_the_folded_tables(opened):
+    with opened() as page:
+        folded = page.locator("details", has_text="All settings").locator("table")
+        for event in ("beforeprint", "afterprint"):
+            page.evaluate(f"dispatchEvent(new Event('{event}'))")
+            assert folded.is_visible() == (event == "beforeprint")
 
 
 def test_markup_in_the_prompt_stays_text(opened):
@@ -109,6 +134,7 @@ def test_a_cure_is_copied_and_applied(opened, tmp_path, cli):
         page.locator("#cure").get_by_role("button", name="Copy").click()
         says(page.locator("#cure"), "Copied")
         command = page.evaluate("navigator.clipboard.readText()")
+        expect(page.locator("#cure .wb-copy").first).to_have_text("Copy")
     assert cli(*shlex.split(command)[1:])[0] == 0
 
 

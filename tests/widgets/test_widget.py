@@ -226,3 +226,32 @@ def test_cancel_leaves_no_worker(checkpoint, monkeypatch):
     workers = [w for server in psutil.Process().children() for w in server.children()]
     assert psutil.wait_procs(workers, timeout=30)[1] == []
     assert bench.result is None and "Cancelled" in bench._bench.jobs.message.value
+
+
+def test_a_toggle_takes_its_key_out_of_more():
+    panel = idle("m").b
+    panel._more.value = "layers=2,Dtype=bf16"
+    panel.choose("dtype", "float16")
+    assert str(panel.side()) == "dtype=float16,layers=2"
+
+
+def test_a_sweep_refuses_changes_to_a_side_that_has_no_settings():
+    bench = idle(a=base("llama"), b=base("llama"), prompts=IDS)
+    with pytest.raises(wb.UsageError, match="no settings to change"):
+        press(bench, "Run sweep")
+    bench.question.restore(("", "[1, 2]", 1))
+    assert not bench.jobs.message.value
+
+
+@pytest.mark.slow
+def test_a_triage_is_in_the_history_and_in_the_python_tab(tmp_path):
+    model = save(overflowing(), tmp_path)
+    bench = idle(model, prompts=IDS, new_tokens=2)
+    press(bench, "Triage B")
+    triaged = bench.result
+    assert "wb.triage(" in bench._python.value and "a triage of B" in str(bench.history.box)
+    press(bench, "Run")
+    assert "wb.compare(" in bench._python.value
+    bench.history.box.children[-1].children[0].click()
+    bench.jobs.wait()
+    assert bench.result is triaged

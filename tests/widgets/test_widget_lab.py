@@ -90,6 +90,8 @@ def test_flip_explore_cure_export_and_cancel(notebook):
 
     shown = lab.go_to_a_head()
     expect(lab.status).to_be_in_viewport()
+    page.get_by_label("Head", exact=True).press("m")
+    assert page.locator(".jp-MarkdownCell").count() == 0
     assert bench.locator(".wb-x-operations table").count() == 0
     lab.press("Operations in B")
     says(bench.locator(".wb-x-operations"), "as B ran them")
@@ -118,8 +120,10 @@ def test_flip_explore_cure_export_and_cancel(notebook):
     says(lab.status, "agree")
     says(b.locator(".wb-dtype .wb-on"), "bf16")
 
+    height = bench.locator(".wb-bar").bounding_box()["height"]
     lab.press("eager", b)
     says(bench.locator(".wb-bar .wb-stage"), "so far")
+    assert bench.locator(".wb-bar").bounding_box()["height"] == height
     bench.get_by_role("button", name="Cancel").first.click()
     says(bench.locator(".wb-bar .wb-message"), "Cancelled")
     says(bench.locator(".wb-stale"), "earlier settings")

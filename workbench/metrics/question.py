@@ -67,9 +67,13 @@ def settings(a: Trace, b: Trace) -> list[Setting]:
         for setting in _side_by_side("model", _flat(one.model.config), _flat(two.model.config))
         if setting.differs and None not in (setting.a, setting.b)
     ]
+    if one.model.generation is not None and two.model.generation is not None:
+        steering = _side_by_side("model", one.model.generation, two.model.generation)
+        configs += [setting for setting in steering if setting.differs and setting not in configs]
+    have_loaded = "load" not in (one.outcome.stage, two.outcome.stage)
     return [
         *_side_by_side("asked", one.requested, two.requested),
-        *_side_by_side("in effect", one.effective, two.effective),
+        *_side_by_side("in effect", one.effective, two.effective) * have_loaded,
         *_side_by_side("model", *models),
         *(setting for setting in configs if setting.name.split(".")[-1] not in _NOT_ARITHMETIC),
         *_side_by_side("environment", one.environment, two.environment),

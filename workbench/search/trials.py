@@ -122,6 +122,11 @@ class Trial:
         return "partial cure" if self.partial else "cure" if self.cured else "no cure"
 
     @property
+    def rank(self) -> tuple[bool, bool, bool, bool, int]:
+        """The best comes first, and of equals the simplest to make."""
+        return not self.cured, not self.helps, self.partial, not self.settings, len(self.typed)
+
+    @property
     def typed(self) -> str:
         """The change as one types it in a side, where it can be typed."""
         return join_pairs(self.settings) or self.change

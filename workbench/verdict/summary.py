@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workbench.base.text import count, listing, module_name, number, percent
+from workbench.config.engines import GGUF_ENGINE
 from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.findings import Finding, SideName, failures_of
 from workbench.metrics.jumps import may_be_a_convention
@@ -65,10 +66,11 @@ def statement(seen: Observation, finding: Finding) -> str:
 
 
 def own_name(seen: Observation, name: str | None) -> tuple[str, str] | None:
-    """Whether a side is a port or a dump, and its name for a module."""
+    """Whether a side is a port, a dump or a GGUF file, and its name for a module."""
     for trace in (seen.b, seen.a):
-        if (module := trace.modules.get(str(name))) and module.matched_by:
-            return trace.manifest.effective["engine"], module.engine_name
+        module, engine = trace.modules.get(str(name)), trace.manifest.effective.get("engine", "")
+        if module and (module.matched_by or engine == GGUF_ENGINE):
+            return "GGUF file" if engine == GGUF_ENGINE else engine, module.engine_name
     return None
 
 
@@ -117,7 +119,7 @@ def _failed(seen: Observation, sides: list[SideName]) -> Verdict:
         where = f" in {module_name(its.module)}" if its.module is not None else ""
         where += f" on rank {its.rank}" if its.rank is not None else ""
         verb = "did not load" if its.stage == "load" else "stopped while running"
-        sentences.append(f"{side.upper()} {verb}{where}: {str(its.error).rstrip('.')}.")
+        sentences.append(f"{side.upper()} {verb}{where}: {str(its.error).rstrip('.!')}.")
     if trace.sites:
         last = module_name(trace.records()[-1].module)
         sentences.append(f"Its trace keeps {count(len(trace.sites), 'site')}, up to {last}.")

@@ -167,7 +167,7 @@ def fragment(comparison: Comparison) -> str:
 
 def overview(comparison: Comparison) -> str:
     """The verdict and the texts, for a page that has the style sheet already."""
-    return render("overview.html", **_context(contents(comparison)), in_page=False)
+    return render("overview.html", **_context(contents(comparison)), in_page=True)
 
 
 def _by_owner(a: object, b: object) -> dict[str, str]:

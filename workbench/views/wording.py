@@ -44,9 +44,12 @@ def side_name(comparison: Comparison, side: SideName) -> str:
     if trace.is_rollouts:
         return f"{side.upper()}: rollouts"
     words = [compute_dtype(trace) if trace.sites else trace.manifest.requested.get("dtype", "")]
-    for setting in comparison.seen.settings:
+    settings = comparison.seen.settings
+    group = "in effect" if any(one.group == "in effect" for one in settings) else "asked"
+    for setting in settings:
         value = getattr(setting, side)
-        if setting.group == "in effect" and setting.differs and value and setting.name != "dtype":
+        is_short = setting.name not in ("dtype", "model", "python") and "env." not in setting.name
+        if setting.group == group and setting.differs and value and is_short:
             bare = setting.name in ("attention", "engine", "kernel", "device")
             words.append(value if bare else f"{setting.name}={value}")
     return f"{side.upper()}: {', '.join(filter(None, words))}".rstrip(": ")

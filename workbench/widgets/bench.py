@@ -7,7 +7,6 @@ from functools import partial
 
 import ipywidgets
 
-from workbench import api
 from workbench.base.errors import UsageError
 from workbench.config.prompts import Prompts
 from workbench.result import Result
@@ -40,7 +39,7 @@ class Bench:
     ) -> None:
         self.result: Result | None = None
         self._shown_for: State | None = None
-        self._restoring = False
+        self._restoring = self._shows_triage = False
         self.jobs = Jobs()
         self.question = Question(model, prompts, new_tokens, self._changed)
         self.a = SidePanel(a, self._changed)
@@ -104,10 +103,10 @@ class Bench:
         self._refresh()
         self.run()
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: State, is_triage: bool = False) -> None:
         self._set(state)
         self._refresh()
-        self.run()
+        self.run(is_triage)
 
     def _set(self, state: State) -> None:
         self._restoring = True
@@ -121,8 +120,9 @@ class Bench:
         assert side is not None  # B's panel does not offer the checkpoint in float32
         return side
 
-    def request(self) -> Request:
-        return Request(self.a.side(), self._side_b(), *self.question.read())
+    def request(self, is_triage: bool = False) -> Request:
+        a = None if is_triage else self.a.side()
+        return Request(a, self._side_b(), *self.question.read(), is_triage)
 
     def _refresh(self) -> bool:
         """Redraw what follows from the controls. Gives whether they make a whole request."""
@@ -130,9 +130,14 @@ class Bench:
             panel.refresh(self.question.read()[0])
         self.question.refresh(self.a.is_trace or self.b.is_trace)
         self.sweeps.refresh()
+        self.jobs.message.value = ""  # it was about other settings
         self._mark_stale()
+        return self._write_python()
+
+    def _write_python(self) -> bool:
         try:
-            self._python.value = html("text.html", text=self.request().python())
+            request = self.request(self._shows_triage and self._shown_for == self.state)
+            self._python.value = html("text.html", text=request.python())
         except UsageError as error:
             self._python.value = note(str(error))
             return False
@@ -148,27 +153,21 @@ class Bench:
         if not self._restoring and self._refresh() and self.automatic.value:
             self.run()
 
-    def run(self) -> None:
+    def run(self, is_triage: bool = False) -> None:
         state = self.state
         if self.result is None:
             self._headline.value = ""
         try:
-            request = self.request()
+            request = self.request(is_triage)
         except UsageError as error:
             return self.jobs.start("Starting", partial(_refuse, error))
         title = f"Comparing {side_label(request.b)} with {side_label(request.a)}"
-        self.jobs.start(title, partial(self._compare, request, state))
+        self.jobs.start(
+            "Triage of B" if is_triage else title, partial(self._compare, request, state)
+        )
 
     def triage(self) -> None:
-        state = self.state
-
-        def job() -> Callable[[], None]:
-            request = Request(None, self._side_b(), *self.question.read())
-            result = api.triage(request.b, **request.options)
-            shown = Shown.of(result)
-            return partial(self._show, shown, state)
-
-        self.jobs.start("Triage of B", job)
+        self.run(is_triage=True)
 
     def _compare(self, request: Request, state: State) -> Callable[[], None]:
         key = request.key()
@@ -179,10 +178,11 @@ class Bench:
             key = key or request.key()  # there is none until the model has been downloaded
         self.history.keep(key, shown)
         self.history.add(request, shown.result, state)
-        return partial(self._show, shown, state)
+        return partial(self._show, shown, state, request.is_triage)
 
-    def _show(self, shown: Shown, state: State) -> None:
-        self.result, self._shown_for = shown.result, state
+    def _show(self, shown: Shown, state: State, is_triage: bool) -> None:
+        self.result, self._shown_for, self._shows_triage = shown.result, state, is_triage
+        self._write_python()
         self._overview.value = shown.overview
         verdict = shown.result.verdict
         self._headline.value = html("headline.html", verdict=verdict, headline=headline(verdict))

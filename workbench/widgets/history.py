@@ -34,7 +34,7 @@ class Shown:
 
 
 class History(Generic[S]):
-    def __init__(self, restore: Callable[[S], None]) -> None:
+    def __init__(self, restore: Callable[[S, bool], None]) -> None:
         self._restore = restore
         self._rows: dict[str, Widget] = {}
         self._last: Request | None = None
@@ -46,7 +46,8 @@ class History(Generic[S]):
 
     def keep(self, key: object, shown: Shown) -> None:
         self._kept.pop(key, None)
-        if key is not None and shown.result.verdict.status != "failed":
+        is_cut_short = shown.result.triage and shown.result.triage.stopped
+        if key is not None and shown.result.verdict.status != "failed" and not is_cut_short:
             self._kept[key] = shown
         if len(self._kept) > _KEPT_RESULTS:
             del self._kept[next(iter(self._kept))]
@@ -72,6 +73,7 @@ class History(Generic[S]):
             b=side_label(request.b),
         )
         self._rows[identity] = row(
-            button("Show", partial(self._restore, state)), pane("entry", text)
+            button("Show", partial(self._restore, state, request.is_triage)), pane("entry", text)
         )
-        self._last, self.box.children = request, list(self._rows.values())[::-1]
+        self._last = self._last if request.is_triage else request
+        self.box.children = list(self._rows.values())[::-1]

@@ -43,7 +43,7 @@ class Question:
         # The box names these images. Any other name in it is a path.
         self._images = {file_name(part): part for p in task.prompts for part in image_parts(p)}
         self._controls = [
-            ipywidgets.Text(name, placeholder="A hub name or a folder", **text),
+            ipywidgets.Text(name, placeholder="A hub name, a folder or a GGUF file", **text),
             ipywidgets.Textarea(lines, placeholder="One prompt on each line", rows=2, **text),
             ipywidgets.IntText(task.new_tokens),
         ]

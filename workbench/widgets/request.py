@@ -27,6 +27,11 @@ class Request:
     model: str | None
     prompts: Prompts | None
     new_tokens: int
+    is_triage: bool = False
+
+    @property
+    def function(self) -> str:
+        return "triage" if self.is_triage else "audit" if self.a is None else "compare"
 
     @property
     def sides(self) -> list[SideLike]:
@@ -41,14 +46,13 @@ class Request:
         return {name: value for name, value in options.items() if value is not None}
 
     def run(self) -> Result:
-        if self.a is None:
-            return api.audit(self.b, **self.options)
-        return api.compare(self.a, self.b, **self.options)
+        result: Result = getattr(api, self.function)(*self.sides, **self.options)
+        return result
 
     def key(self) -> tuple[object, ...] | None:
         """Equal for two requests that must give the same result; None if that can't be known."""
         task = first_task(self.options.get("prompts"), self.options.get("new_tokens", 0), 1)
-        keys: list[object] = []
+        keys: list[object] = [self.function]
         for side in read_sides(self.sides, self.model):
             if side.trace is None:
                 keys.append(cache.key(side, task))
@@ -74,11 +78,13 @@ class Request:
             options["prompts"] = [by_name(prompt) for prompt in options["prompts"]]
         arguments += [f"{name}={value!r}" for name, value in options.items()]
         lines = ["import workbench as wb", ""]
-        lines.append(f"result = wb.{'audit' if self.a is None else 'compare'}(")
+        lines.append(f"result = wb.{self.function}(")
         return "\n".join([*lines, *(f"    {argument}," for argument in arguments), ")", "result"])
 
     def change_from(self, earlier: Request | None) -> str:
         """'B: attention=sdpa', for the history."""
+        if self.is_triage:
+            return "a triage of B"
         if earlier is None:
             return "the first run"
         changes = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -88,9 +89,15 @@ class SidePanel:
         sources = [SET, TRACE, PASTE, *[FLOAT32] * (not parent), *[GIVEN] * (state.source == GIVEN)]
         text = {"continuous_update": False}
         self._source = ipywidgets.Dropdown(options=sources)
-        self._more = ipywidgets.Text(placeholder="layers=4,env.NAME=1,python=PATH", **text)
-        self._path = ipywidgets.Text(placeholder="The path of a trace", **text)
-        self._pasted = ipywidgets.Textarea(placeholder="vllm serve ... or LLM(...)", rows=6, **text)
+        self._more = ipywidgets.Text(placeholder="compile=inductor,layers=4,env.NAME=1", **text)
+        self._path = ipywidgets.Text(
+            placeholder="The path of a trace, or of a file of rollouts", **text
+        )
+        self._pasted = ipywidgets.Textarea(
+            placeholder="vllm serve ..., sglang serve ..., llama-server ... or LLM(...)",
+            rows=6,
+            **text,
+        )
         for control in (self._source, self._more, self._path, self._pasted):
             watch(control, self._edited)
         self._chips: dict[tuple[str, str], ipywidgets.Widget] = {}
@@ -123,6 +130,11 @@ class SidePanel:
             self._changed()
 
     def choose(self, key: str, value: str) -> None:
+        with suppress(UsageError):  # the notes show what is wrong with the box
+            typed = split_pairs(self._more.value)
+            rest = {name: own for name, own in typed if name.lower().replace("-", "_") != key}
+            if len(rest) < len(typed):  # or else More would overrule the toggle
+                self.restore(replace(self.state, more=join_pairs(rest)))
         self._chosen[key] = value
         if self._parent and value == value_of(self._inherited(), key):
             del self._chosen[key]

@@ -20,8 +20,13 @@ from workbench.widgets.request import Request, side_label
 
 
 def _variants(b: SideLike, text: str) -> dict[str, SideLike]:
-    base = b.pairs() if isinstance(b, Config) else {}
     lines = [line for line in text.splitlines() if line.strip()]
+    if lines and not isinstance(b, Config):
+        raise UsageError(
+            f"B is {side_label(b)}, which has no settings to change. "
+            "Set B with the toggles, or empty the Changes box."
+        )
+    base = b.pairs() if isinstance(b, Config) else {}
     configs = [Config.from_pairs([*{**base, **dict(split_pairs(x))}.items()]) for x in lines]
     return {side_label(side): side for side in configs} or {side_label(b): b}
 

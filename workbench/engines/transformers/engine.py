@@ -34,6 +34,7 @@ from workbench.engines.replacement import from_checkpoint
 from workbench.engines.task import Progress
 from workbench.engines.tokens import load_tokenizer, warm_tokenizer
 from workbench.engines.torch_model import TorchModel
+from workbench.engines.transformers.misshapen import naming_misshapen_tensors
 from workbench.engines.transformers.older import ThroughGenerate, is_older
 from workbench.engines.transformers.tensor_parallel import join_ranks, require_splittable
 from workbench.formats.registry import stored_layout, stored_settings
@@ -121,18 +122,19 @@ class TransformersEngine(TorchModel):
         require_memory(config, self.folder, self.depth, gpu_bytes(config), work)
         progress("loading", 0, 1)
         options = {"attn_implementation": config.attention} if config.attention else {}
-        self.model, report = auto_class(model_config).from_pretrained(
-            self.name,
-            **{
-                "config": copy.deepcopy(model_config),  # it may lose its quantisation settings
-                "torch_dtype" if is_older() else "dtype": getattr(torch, config.dtype, "auto"),
-                "output_loading_info": True,
-                **options,
-                **self._placement(),
-                **self.hub,
-                **self.arguments,
-            },
-        )
+        with naming_misshapen_tensors():
+            self.model, report = auto_class(model_config).from_pretrained(
+                self.name,
+                **{
+                    "config": copy.deepcopy(model_config),  # it may lose its quantisation settings
+                    "torch_dtype" if is_older() else "dtype": getattr(torch, config.dtype, "auto"),
+                    "output_loading_info": True,
+                    **options,
+                    **self._placement(),
+                    **self.hub,
+                    **self.arguments,
+                },
+            )
         self.missing = tuple(sorted(report["missing_keys"]))
         self._drop_unsaved_parts()
         if self.adapter is not None:

@@ -102,8 +102,7 @@ function frame(view, spec, y, series, data, paint) {
       at((event.clientY - top) / height, spec.rows ?? 1),
     ];
   };
-  plot.over.onpointermove = (event) => view.tip(event, spec.tip(...cell(event)));
-  plot.over.onpointerleave = (event) => view.tip(event, "");
+  view.tip(plot.over, (event) => spec.tip(...cell(event)));
   if (spec.pick) plot.over.onclick = (event) => spec.pick(...cell(event));
   plot.over.style.cursor = spec.pick ? "pointer" : "crosshair";
   const sizer = new ResizeObserver(() => {

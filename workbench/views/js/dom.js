@@ -1,5 +1,7 @@
 // Text only ever enters the page as a text node, never as markup.
 
+const COPIED_MS = 2000;
+
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children.flat().filter((child) => child || child === 0));
@@ -28,10 +30,12 @@ export function reveal(item, within) {
   }
 }
 
+// Gives a function that shows `textOf(event)` beside a pointer or a tap on `target`.
 export function tooltip(root) {
   const tip = element("div", { className: "wb-x-tip", role: "tooltip", hidden: true });
   root.append(tip);
-  return (event, text) => {
+  root.addEventListener("pointerdown", () => (tip.hidden = true), { capture: true });
+  const show = (event, text) => {
     tip.hidden = !text;
     if (!text) return;
     tip.textContent = text;
@@ -40,6 +44,11 @@ export function tooltip(root) {
     const below = event.clientY + 18 + tip.offsetHeight < Math.min(innerHeight, frame.bottom);
     tip.style.left = `${Math.max(0, x)}px`;
     tip.style.top = `${event.clientY - frame.top + (below ? 18 : -tip.offsetHeight - 10)}px`;
+  };
+  return (target, textOf) => {
+    target.onpointermove = target.onpointerdown = (event) => show(event, textOf(event));
+    // A finger leaves as soon as it lifts, so its tip stays until the next tap.
+    target.onpointerleave = (event) => event.pointerType !== "touch" && show(event, "");
   };
 }
 
@@ -50,7 +59,10 @@ export function enableCopying() {
   document.addEventListener("click", ({ target }) => {
     if (!target.matches?.(".wb-copy")) return;
     const text = target.parentElement.querySelector("pre");
-    const done = () => (target.textContent = "Copied");
+    const done = () => {
+      target.textContent = "Copied";
+      setTimeout(() => (target.textContent = "Copy"), COPIED_MS);
+    };
     const select = () => {
       getSelection().selectAllChildren(text);
       if (document.execCommand("copy")) done();

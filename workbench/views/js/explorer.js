@@ -17,7 +17,7 @@ function pickers(view) {
   const module = element("select", { ariaLabel: "Module" });
   layer.onchange = () => view.select({ layer: +layer.value });
   module.onchange = () => view.select({ module: +module.value });
-  const onclick = () => view.select(data.start);
+  const onclick = () => view.select({ ...data.start, head: undefined });
   const mark =
     data.mark &&
     element(
@@ -65,6 +65,7 @@ function moduleOf({ modules, start }, layer) {
 // `ask(kind, ...arguments)` fetches what `data` lacks. A report has none. Gives what removes it all.
 export function explore(place, data, ask) {
   const root = box(data.logprobs ? "wb-x wb-x-logprobs" : "wb-x");
+  root.dataset.lmSuppressShortcuts = "true"; // JupyterLab would take "m" as its own command
   place.replaceChildren(root);
   const state = { ...data.start, head: undefined };
   const view = { root, data, ask, state, width: 400, tip: tooltip(root) };

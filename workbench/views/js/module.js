@@ -38,6 +38,14 @@ function facts(view, module) {
   ].flat();
 }
 
+function headPicker(view, unit, count) {
+  const options = Array.from({ length: count }, (_, value) =>
+    element("option", { value }, `${unit} ${value}`),
+  );
+  const onchange = ({ target }) => view.select({ head: +target.value });
+  return element("select", { ariaLabel: "Head", onchange }, options);
+}
+
 function headCharts(view, heads, byToken) {
   const { data, state } = view;
   const errors = decode(heads.errors);
@@ -175,7 +183,7 @@ export function modulePanel(view) {
   const readout = element("p", { className: "wb-x-readout", ariaLive: "polite" });
   const figure = box("wb-x-module");
   const below = box("wb-x-inside");
-  let [open, charts, read] = [null, [], () => ""];
+  let [open, charts, read, update] = [null, [], () => "", () => {}];
 
   function fill(index, detail) {
     const module = data.modules[index];
@@ -183,8 +191,16 @@ export function modulePanel(view) {
     const heads = detail.heads?.map && decode(detail.heads.map);
     const count = detail.heads ? decode(detail.heads.errors).length : 0;
     const atToken = () => heads.subarray(state.token * count, (state.token + 1) * count);
-    const worst = heads ? Math.max(...atToken()) : 0;
-    if (worst > 0 && !(state.head < count)) state.head = atToken().indexOf(worst);
+    const chooseHead = () => {
+      const worst = heads ? Math.max(...atToken()) : 0;
+      if (worst > 0 && !(state.head < count)) state.head = atToken().indexOf(worst);
+    };
+    const picker = count > 0 && headPicker(view, detail.heads.unit, count);
+    update = () => {
+      chooseHead();
+      if (picker) picker.value = state.head ?? "";
+    };
+    update();
     charts.forEach((chart) => chart.destroy());
     charts = [
       tokens &&
@@ -228,6 +244,7 @@ export function modulePanel(view) {
         element("h3", {}, module.name),
         facts(view, module),
         readout,
+        picker,
         charts.map((chart) => chart.figure),
         note && muted(note),
       ),
@@ -266,6 +283,7 @@ export function modulePanel(view) {
     },
     redraw() {
       if (open !== state.module) return void load((open = state.module));
+      update();
       charts.forEach((chart) => chart.redraw());
       readout.textContent = read();
     },

@@ -70,6 +70,11 @@ export function moduleTable(view) {
   );
   let [sorted, falling, order, revealed] = [0, true, [], null];
 
+  function open(module) {
+    view.select({ module });
+    view.root.querySelector(".wb-x-module h3")?.scrollIntoView({ block: "center" });
+  }
+
   function fill() {
     const first = Math.max(0, Math.floor(scroller.scrollTop / ROW) - ROWS);
     const shown = order.slice(first, first + 3 * ROWS);
@@ -77,12 +82,12 @@ export function moduleTable(view) {
     const rows = shown.map((n) => {
       const className = `${atFault(modules[n]) ? "wb-differs" : ""} ${n === view.state.module ? "wb-x-on" : ""}`;
       const cells = fields.map((field) => element("td", {}, field.text(modules[n])));
-      return element(
-        "tr",
-        { className, title: modules[n].name, onclick: () => view.select({ module: n }) },
-        cells,
-      );
+      return element("tr", { className, title: modules[n].name, onclick: () => open(n) }, cells);
     });
+    if (!order.length)
+      rows.push(
+        element("tr", {}, element("td", { colSpan: fields.length }, "No module has such a name.")),
+      );
     body.replaceChildren(gap(first), ...rows, gap(order.length - first - shown.length));
   }
 
@@ -106,6 +111,9 @@ export function moduleTable(view) {
     arrange();
   }
 
+  // JupyterLab hides the page while it changes theme, and that resets the scroll with no event.
+  const shown = new IntersectionObserver(fill);
+  shown.observe(scroller);
   scroller.onscroll = fill;
   filter.oninput = arrange;
   arrange();
@@ -116,6 +124,7 @@ export function moduleTable(view) {
       element("figcaption", {}, element("b", {}, "Modules"), filter),
       scroller,
     ),
+    destroy: () => shown.disconnect(),
     redraw() {
       const top = order.indexOf(view.state.module) * ROW;
       const hidden = top < scroller.scrollTop || top > scroller.scrollTop + (ROWS - 3) * ROW;

@@ -49,9 +49,7 @@ export function tokenText(view) {
     Number.isNaN(kl[n])
       ? tokenName(data, n)
       : `${tokenName(data, n)}\n${data.klName}: ${data.estimated ? "at least " : ""}${number(kl[n])}`;
-  text.onpointermove = (event) =>
-    view.tip(event, event.target.dataset.token && tip(+event.target.dataset.token));
-  text.onpointerleave = (event) => view.tip(event, "");
+  view.tip(text, ({ target }) => target.dataset.token && tip(+target.dataset.token));
   text.onclick = ({ target }) =>
     target.dataset.token && view.select({ token: +target.dataset.token });
   text.onkeydown = (event) => {
