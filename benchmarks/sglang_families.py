@@ -32,6 +32,7 @@ _TRIED = ("", "attention=triton,arg.disable_radix_cache=true")
 _PUBLISHED: dict[str, dict[str, Any]] = {
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "deepseek_v2": {"scoring_func": "softmax"},
+    "minimax_m2": {"use_qk_norm": True},
     "flint": {"layer_types": ["sliding_attention", "full_attention"], "no_rope_layer_indices": [1]},
 }
 

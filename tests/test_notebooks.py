@@ -5,6 +5,7 @@ import re
 
 import nbformat
 import pytest
+from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
 from tests.conftest import ROOT
@@ -19,7 +20,13 @@ FINDS = {
     "06": ["c_attn.g_idx"],
     "07": ["behaves as if `attn_logit_softcapping` were unset", "planted fault: sums in 16 bits"],
     "08": ["tensor(True), tensor(False)"],
-    "09": ["Improvement: leave 12 of 210", "Run in the side's own engine", "dynamic = {"],
+    "09": [
+        "collapse: quantization",
+        "Each side computes what its weights say",
+        "Improvement: leave 12 of 210",
+        "Run in the side's own engine",
+        "dynamic = {",
+    ],
     "10": ["sent to expert 6, on rank 1, are wrong"],
     "11": ["enable_prefix_caching=false", "took 3 engine starts", "--no-enable-prefix-caching"],
     "12": [
@@ -48,6 +55,15 @@ def check(notebook, path):
         assert re.search(f"{status}: {where}", text), text
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all, so that the imports and the engines' warm servers are paid for once."""
+    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
+    manager.start_kernel(cwd=FOLDER)
+    yield manager
+    manager.shutdown_kernel()
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 class TestNotebook:
     def test_is_saved_with_its_outputs(self, path):
@@ -57,7 +73,10 @@ class TestNotebook:
         assert str(ROOT) not in json.dumps(notebook)
 
     @pytest.mark.slow
-    def test_runs(self, path):
+    def test_runs(self, path, kernel):
         notebook = nbformat.read(path, 4)
-        NotebookClient(notebook, timeout=1800, resources={"metadata": {"path": FOLDER}}).execute()
+        notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
+        client = NotebookClient(notebook, kernel, timeout=1800)
+        client.execute()
+        client.kc.stop_channels()
         check(notebook, path)

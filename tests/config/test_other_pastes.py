@@ -73,3 +73,9 @@ def test_a_paste_gives_its_settings(text, wanted):
 def test_what_names_code_a_file_or_an_address_is_a_gap(text, gaps):
     config = wb.Config.parse(text)
     assert {*config.unapplied} == {*gaps.split()} and not (config.args or config.env)
+
+
+def test_llama_cpps_container_may_be_set_up_by_variables_alone():
+    paste = "docker run -v /d:/m -e LLAMA_ARG_MODEL=/m/x.gguf ghcr.io/ggml-org/llama.cpp:server"
+    config = wb.Config.parse(paste)
+    assert (config.engine, config.model) == ("llama.cpp", "/d/x.gguf")

@@ -106,27 +106,20 @@ def quantised_smollm2(folder, **settings):
 
 
 @slow
-@pytest.mark.parametrize("sym", [True, False])
-def test_two_real_kernels_agree_on_4_bit_smollm2(tmp_path, sym):
-    model = quantised_smollm2(tmp_path, sym=sym, v2=not sym, desc_act=not sym)
-    rest = "device=cpu" if sym else "device=cpu,layers=6"
+def test_two_real_kernels_agree_on_4_bit_smollm2(tmp_path):
+    """Notebook 4 has a symmetric checkpoint, and notebook 9 the harm of rounding all layers."""
+    model = quantised_smollm2(tmp_path, sym=False, v2=True, desc_act=True)
+    rest = "device=cpu,layers=6"
     sides = (f"kernel={kernel},{rest},dtype=bf16" for kernel in ("gptq_torch", "gptq_torch_aten"))
     result = wb.compare(*sides, model=model, prompts=prompts("smollm2")[:1], new_tokens=2)
     assert result.verdict.status == "agree", result
     assert result.table.error.max() > 0
     ran = result.table.set_index("module").loc["model.layers.0.mlp.up_proj"]
     assert ran.kernel_a.startswith("TorchLinear") and ran.kernel_b == "TorchAtenLinear (inference)"
-    if sym:
-        cost = wb.compare(base("smollm2"), result.trace_b)
-        # Rounding a 135M model to the nearest 4 bits does real harm, with every kernel right.
-        assert (cost.verdict.status, cost.verdict.kind) == ("collapse", "quantization"), cost
-        assert "Each side computes what its weights say" in cost.verdict.summary
-        assert cost.table.quantization_cost.dropna().between(0.005, 0.6).sum() == 210
-    else:
-        wrong = planted_trace("g idx ignored", f"kernel=gptq_torch,{rest}", model, result.trace_a)
-        verdict = wb.compare(result.trace_a, wrong).verdict
-        assert (verdict.status, verdict.module) == ("collapse", "model.layers.0.self_attn.q_proj")
-        assert "act-order ignored" in verdict.summary
+    wrong = planted_trace("g idx ignored", f"kernel=gptq_torch,{rest}", model, result.trace_a)
+    verdict = wb.compare(result.trace_a, wrong).verdict
+    assert (verdict.status, verdict.module) == ("collapse", "model.layers.0.self_attn.q_proj")
+    assert "act-order ignored" in verdict.summary
 
 
 @pytest.fixture(scope="module")

@@ -109,6 +109,8 @@ def _model(folder: Path, tensors: GgufTensors) -> Iterator[CheckFinding]:
         why = str(error) if isinstance(error, MetadataError) else one_line(error, 200)
         yield Unchecked("error", None, f"Its metadata cannot be right ({why}), {unchecked}.")
         return
+    if f"blk.{(layers := config['num_hidden_layers'])}.attn_norm.weight" in header.tensors:
+        yield CheckFinding("error", None, f"It has more layers than its block_count of {layers}.")
     if config["rms_norm_eps"] >= t.USUAL_MATRIX:
         message = f"Its norms' epsilon is {number(config['rms_norm_eps'])}, as large as a weight."
         yield CheckFinding("warning", None, message)

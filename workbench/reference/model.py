@@ -388,6 +388,9 @@ def _changes(stored: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]
     for key, value in changes.items():  # a nested config, such as the language model's
         if isinstance(own := stored[key], dict) and "model_type" in own:
             changes[key] = own | _changes(own, value if isinstance(value, dict) else {})
+        elif isinstance(own, dict) and isinstance(value, dict) and "rope_theta" in own:
+            theta = value.get("rope_theta") or own["rope_theta"]  # `rope_scaling=` names none
+            changes[key] = value | {"rope_theta": theta}
     return changes
 
 

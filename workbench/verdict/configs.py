@@ -61,13 +61,15 @@ def config_differences(a: Trace, b: Trace, model: nn.Module | None) -> list[Diff
 
 def overridden_keys(reference: Reference) -> list[Difference]:
     """From the checkpoint's value to the one that the reference took over from a side. To keep
-    only the first layers is no override.
+    only the first layers is no override, unless an argument of the engine's did that.
     """
     if reference.configs is None:
         return []
     stored, taken = copy.deepcopy(reference.configs[0]), reference.configs[1].to_dict()
     kept, total = (dimension(config, "layers") for config in (taken, stored.to_dict()))
-    keep_first_layers(stored, kept if kept and total and kept < total else None)
+    asked = reference.traces["b"].manifest.requested
+    is_cut = "layers" in asked or not any(key.startswith("arg.") for key in asked)
+    keep_first_layers(stored, kept if is_cut and kept and total and kept < total else None)
     counts_alone = partial(_is_read, model=reference.skeleton)
     return list(_walk(as_in_a_trace(stored.to_dict()), as_in_a_trace(taken), counts_alone))
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from workbench.base.text import count, listing, module_name, percent
+from workbench.config.engines import GGUF_ENGINE
 from workbench.config.images import image_parts
 from workbench.crosschecks.run import Checked
 from workbench.metrics import tolerances as t
@@ -49,6 +50,11 @@ def find_gaps(checked: Checked, results: Results) -> list[Gap]:
 def _generation(seen: Observation) -> Iterator[Gap]:
     a, b = seen.a.manifest.model.generation, seen.b.manifest.model.generation
     names = [] if a is None or b is None else [n for n in {**a, **b} if a.get(n) != b.get(n)]
+    in_gguf = [trace.manifest.effective.get("engine") == GGUF_ENGINE for trace in (seen.a, seen.b)]
+    if a is not None and b is not None and in_gguf[0] != in_gguf[1]:
+        # The file names only one of the original's end tokens, and none of its other settings.
+        own, all_ends = (one.get("eos_token_id") for one in ((a, b) if in_gguf[0] else (b, a)))
+        names = ["eos_token_id"] if all_ends and own and own[0] not in all_ends else []
     if a is not None and b is not None and names:
         values = [
             f"{name} is {_shown(a.get(name))} in A and {_shown(b.get(name))} in B" for name in names

@@ -44,12 +44,14 @@ def side_name(comparison: Comparison, side: SideName) -> str:
     if trace.is_rollouts:
         return f"{side.upper()}: rollouts"
     words = [compute_dtype(trace) if trace.sites else trace.manifest.requested.get("dtype", "")]
-    settings = comparison.seen.settings
-    group = "in effect" if any(one.group == "in effect" for one in settings) else "asked"
-    for setting in settings:
+    has_loaded = all(t.manifest.outcome.stage != "load" for t in comparison.seen.traces.values())
+    for setting in comparison.seen.settings:
         value = getattr(setting, side)
-        is_short = setting.name not in ("dtype", "model", "python") and "env." not in setting.name
-        if setting.group == group and setting.differs and value and is_short:
+        if not (setting.differs and value) or setting.name == "dtype":
+            continue
+        if setting.group == "asked" and not has_loaded:  # a value that is no number may be private
+            words.append(f"{setting.name}={value}" if value.isdecimal() else f"its {setting.name}")
+        elif setting.group == "in effect":
             bare = setting.name in ("attention", "engine", "kernel", "device")
             words.append(value if bare else f"{setting.name}={value}")
     return f"{side.upper()}: {', '.join(filter(None, words))}".rstrip(": ")

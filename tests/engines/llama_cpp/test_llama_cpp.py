@@ -163,6 +163,19 @@ def test_a_tokenizer_or_a_template_that_the_conversion_changed_is_named(tmp_path
     assert "B starts with token 1" in verdict(["Hi"], **start).summary
 
 
+@pytest.mark.parametrize(("end", "status"), [(2, "agree"), (203, "inconclusive")])
+def test_the_end_token_is_one_of_the_originals(end, status, tmp_path):
+    keys = {"tokenizer.ggml.eos_token_id": end}
+    file = edited(file_of("llama"), tmp_path / "m.gguf", metadata=keys)
+    result = wb.compare(f"model={folder_of('llama')},dtype=fp32", file, **ASK)
+    assert result.verdict.status == status, result
+
+
+def test_a_file_with_more_layers_than_it_says_fails_its_check(tmp_path):
+    file = edited(file_of("llama"), tmp_path / "m.gguf", metadata={"llama.block_count": 1})
+    assert not wb.check(file).ok
+
+
 def test_the_keep_list_is_run_and_llama_quantize_makes_the_same_file():
     result = against_original("llama", "Q2_K")
     assert "format costs" in result.verdict.summary and len(result.sensitivity()) == 16
@@ -203,10 +216,11 @@ def test_a_load_failure_names_the_module(tmp_path):
 
 
 def test_a_flag_that_does_not_act_is_a_gap():
-    paste = f"llama-cli -m {file_of('llama')} -c 512 -ngl 99 --lora a.gguf --context-shift -p hi"
-    result = wb.audit(paste, **ASK)
-    subjects = {gap.subject for gap in result.gaps if gap.matters}
-    assert subjects == {f"--{name} in B" for name in ("gpu-layers", "lora", "context-shift")}
+    paste = f"GGML_CUDA_FORCE_MMQ=1 llama-cli -m {file_of('llama')} -c 512 -ngl -1 --lora a.gguf"
+    side = wb.Config.parse(f"{paste} --context-shift -p hi").changed({"arg.yarn_attn_factor": "1"})
+    subjects = {gap.subject.split()[0] for gap in wb.audit(side, **ASK).gaps if gap.matters}
+    flags = ("gpu-layers", "lora", "context-shift", "yarn-attn-factor")
+    assert subjects == {"GGML_CUDA_FORCE_MMQ", *(f"--{name}" for name in flags)}
 
 
 @pytest.mark.parametrize(
@@ -214,6 +228,7 @@ def test_a_flag_that_does_not_act_is_a_gap():
     [
         ("dtype=fp16", "takes no dtype"),
         ("arg.host=0.0.0.0", "arg.host"),
+        ("env.LLAMA_ARG_ROPE_FREQ_BASE=100", "arg.rope_freq_base"),
         ("arg.ctx_sise=512", "ctx_size"),
         ("build=/nowhere", "has no llama-server"),
         ("engine=vllm", "only engine=llama.cpp"),

@@ -91,6 +91,26 @@ def test_a_load_failure_names_the_tensor(planted):
     assert outcome.stage == "load" and outcome.module and "2048" in outcome.error, outcome
 
 
+@pytest.mark.parametrize(
+    "override",
+    [
+        '{"num_hidden_layers": 1}',
+        '{"rope_scaling": {"rope_type": "yarn", "factor": 4.0, '
+        '"original_max_position_embeddings": 256}}',
+    ],
+)
+def test_an_override_of_the_config_does_not_agree(override, planted):
+    paste = f"sglang serve {checkpoint('llama')} --json-model-override-args '{override}'"
+    result = wb.audit(planted(paste), **ASK)
+    assert result.verdict.status == "inconclusive" and not result.findings, result
+
+
+def test_a_norm_that_folds_its_one_in_on_loading_agrees(planted, tmp_path):
+    write_checkpoint("gemma", tmp_path / "gemma")
+    result = wb.audit(planted("engine=sglang,dtype=bf16"), model=tmp_path / "gemma", **ASK)
+    assert result.verdict.status == "agree", result
+
+
 def test_the_log_line_of_the_installed_release_pastes_with_no_gap(planted):
     line = f"server_args=ServerArgs(model_path='{checkpoint('llama')}', dtype='float32', "
     line += "prefill_decode_interval=None, scheduler_recv_interval=1, retraction_policy='odd')"

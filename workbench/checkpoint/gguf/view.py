@@ -24,6 +24,7 @@ from workbench.checkpoint.gguf.tensors import GgufTensors, Names
 from workbench.formats import ggml
 
 HEADER = "gguf.json"
+END_TOKEN = "tokenizer.ggml.eos_token_id"
 _TOKENS = "tokens.json"
 Json = Mapping[str, Any]
 
@@ -52,7 +53,7 @@ class Spelling:
 
         metadata = read_json(folder / HEADER)["metadata"]
         self._tokens = read_json(folder / _TOKENS)["tokens"]
-        self.eos_token_id = metadata.get("tokenizer.ggml.eos_token_id")
+        self.eos_token_id = metadata.get(END_TOKEN)
         pieces = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback()])
         in_bytes = metadata.get("tokenizer.ggml.model") == "gpt2"
         self._decoder = decoders.ByteLevel() if in_bytes else pieces

@@ -100,7 +100,7 @@ def _mounts(options: list[tuple[str, str]]) -> Iterator[_Mount]:
 
 def _on_the_host(item: Item, mounts: list[_Mount], workdir: str) -> Item:
     """Two containers may have different files under one path. The deepest mount comes first."""
-    if not item.value or item.variable:
+    if not item.value or (item.variable and item.name != "LLAMA_ARG_MODEL"):
         return item
     path = posixpath.normpath(posixpath.join(workdir, item.value))
     for mount in mounts:

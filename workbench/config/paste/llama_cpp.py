@@ -24,7 +24,7 @@ def _table(text: str) -> dict[str, str]:
     return {name: group[0] for group in groups for name in group}
 
 
-_NUMBER, _WORD = r"-?\d{1,9}(\.\d{1,12})?(e-?\d{1,2})?", r"[\w,.]{1,200}"
+_NUMBER, _WORD = r"-?\d{1,9}(\.\d{1,12})?(e-?\d{1,2})?", r"-?[\w,.]{1,200}"
 _VALUES = {
     _NUMBER: _table(
         """ctx_size|c batch_size|b ubatch_size|ub parallel|np threads|t threads_batch|tb keep
@@ -85,6 +85,8 @@ def _after_program(words: list[Word]) -> int | None:
     found = [n + 1 for n, word in enumerate(words) if _PROGRAM.fullmatch(word.text)]
     if is_container(words) and (at := after_image(words)) <= len(words):
         found = [n for n in found if n > at] or [at] * bool(_IMAGE.fullmatch(words[at - 1].text))
+        if found == [len(words)]:  # variables may say everything
+            return len(words)
     return next((n for n in found if n < len(words) and words[n].text.startswith("-")), None)
 
 

@@ -28,6 +28,9 @@ _ROPE_KEYS = {
     "yarn_beta_fast": "rope.scaling.yarn_beta_fast",
     "yarn_beta_slow": "rope.scaling.yarn_beta_slow",
 }
+_CHANGE_THE_MODEL = ("override_kv", "yarn_attn_factor", "yarn_ext_factor")
+_OF_A_BACKEND = re.compile(r"GGML_(CUDA|VK|SYCL|HIP|OPENCL)_(?!VISIBLE_DEVICES)\w+")
+_RUNS_AS = {"CUDA": ("CUDA", "ROCM", "MUSA"), "HIP": ("ROCM",), "VK": ("VULKAN",)}
 _USUAL_MICRO_BATCH = 512
 
 
@@ -39,6 +42,9 @@ def require_own_keys(config: Config) -> None:
             f"llama.cpp takes no {key}={config.pairs()[key]}. Give its own flags, as in "
             "arg.flash_attn=off or arg.gpu_layers=0. To hold a GGUF file against float32, audit it."
         )
+    for name in (name for name in config.env if name.startswith("LLAMA_ARG_")):
+        flag = name.removeprefix("LLAMA_ARG_").lower()
+        raise UsageError(f"Give env.{name} as the flag that it stands for, such as arg.{flag}=.")
     for name in filter(_RESERVED.fullmatch, settings(config)):
         raise UsageError(f"llama.cpp cannot be recorded with arg.{name}. Leave it out.")
 
@@ -95,6 +101,13 @@ def rope_changes(config: Config) -> dict[str, object]:
     return changes
 
 
+def unread_overrides(config: Config) -> Iterator[tuple[str, str, str]]:
+    """Gaps. The replay sees what these flags do only if the prompts bring it out."""
+    for name in (name for name in _CHANGE_THE_MODEL if name in settings(config)):
+        why = "it changes the model, and the reference follows the file"
+        yield as_pasted(name), why, "Write the value into a copy of the file, and run that."
+
+
 def has_gpu(backends: list[str]) -> bool:
     return bool(set(backends) - {"CPU", "BLAS"})
 
@@ -107,6 +120,12 @@ def unapplied(config: Config, lacking: list[str], backends: list[str]) -> Iterat
     yield from ((as_pasted(name), "it is not taken from a paste") for name in config.unapplied)
     if config.image:
         yield f"the image {config.image}", "a build on this machine ran in its place"
+    for name in config.env if backends else ():
+        kind = _OF_A_BACKEND.fullmatch(name)
+        if kind and not any(
+            own.upper().startswith(_RUNS_AS.get(kind[1], kind[1])) for own in backends
+        ):
+            yield name, "it is for a back end that did not run"
     layers = given.get("gpu_layers", 0)
     wants_a_gpu = layers not in (0, "auto") and given.get("device") != "none"
     if wants_a_gpu and backends and not has_gpu(backends):

@@ -16,7 +16,7 @@ from typing import Any
 from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import GGUF_ONLY
 from workbench.checkpoint.gguf.tensors import PAIRS_CHANNELS
-from workbench.checkpoint.gguf.view import Spelling, files_in, tensors_in, with_metadata
+from workbench.checkpoint.gguf.view import END_TOKEN, Spelling, files_in, tensors_in, with_metadata
 from workbench.checkpoint.locate import Checkpoint
 from workbench.checkpoint.skeleton import config_from, meta_model
 from workbench.checkpoint.weights import CheckpointWeights
@@ -71,6 +71,8 @@ class LlamaCppEngine:
         if any(map(image_parts, task.prompts)):
             raise UsageError("llama.cpp is recorded on text alone. Leave the image out.")
         facts = describe_model(str(self.config.model), self._checkpoint, self._model, None)
+        if (end := self._tensors.header.metadata.get(END_TOKEN)) is not None:
+            facts = replace(facts, generation={"eos_token_id": [end]})
         if self._skeleton is not None:
             unread = CheckpointWeights(self._checkpoint.folder, self._skeleton).unread()
             facts = replace(facts, unread_weights=(*unread,))
@@ -259,7 +261,7 @@ class LlamaCppEngine:
         return replace(
             task.detail(),
             unapplied=idle,
-            gaps=() if self._counterparts else (*gaps,),
+            gaps=(*gaps * (not self._counterparts), *arguments.unread_overrides(self.config)),
             limits={
                 "context": self._server.context - 2,
                 "step": arguments.micro_batch(self.config),

@@ -142,7 +142,7 @@ class SglangLayers(Lineage):
             is_term = self.leaves_sum_unreduced(experts)
             return self.summed_over_ranks(output) if is_term else output
 
-        return moe.tap(experts, name, counterparts, record, is_on, completed)
+        return moe.tap(self.model, experts, name, counterparts, record, is_on, completed)
 
     def is_dense(self, module: nn.Module) -> bool:
         return kernel_of(module) is None and not getattr(module, "use_intel_amx_backend", False)

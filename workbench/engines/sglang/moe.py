@@ -41,6 +41,7 @@ def dense_experts(experts: Any) -> Experts | None:
 
 
 def tap(
+    model: nn.Module,
     experts: Any,
     name: str,
     counterparts: Mapping[str, Counterpart],
@@ -54,7 +55,8 @@ def tap(
     routers = {n: counterparts[n].slots for n in beside if counterparts[n].kind == "router"}
     # transformers has a routing factor in the weights. SGLang applies it in the router, in the
     # kernel or after it, by device and back end. So only the MoE's whole output is then comparable.
-    has_factor = experts.moe_runner_config.routed_scaling_factor not in (None, 1)
+    holders = (experts.moe_runner_config, *model.modules())
+    has_factor = any(getattr(one, "routed_scaling_factor", 1) not in (None, 1) for one in holders)
 
     def before(module: nn.Module, args: Any, kwargs: Any) -> None:
         if is_on():
