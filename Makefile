@@ -75,9 +75,10 @@ test: setup engines older-vllm older-llama-cpp browser
 test-fast: setup
 	$(PYTEST) -m "not slow"
 
-real-bugs: setup .engines/vllm/.ready
+real-bugs: setup .engines/vllm/.ready older-llama-cpp
 	$(BIN)/python -m benchmarks.releases.score
 	$(BIN)/python -m benchmarks.releases.in_vllm
+	$(BIN)/python -m benchmarks.llama_cpp.bugs
 
 accuracy: setup engines
 	$(BIN)/python -m benchmarks.honest

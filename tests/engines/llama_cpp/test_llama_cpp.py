@@ -10,6 +10,7 @@ import torch
 
 import workbench as wb
 from benchmarks.llama_cpp import files
+from benchmarks.llama_cpp.bugs import bugs
 from benchmarks.llama_cpp.sweep import ASK, USUAL, against_original, audited, file_of, folder_of
 from benchmarks.tiny import byte_tokenizer
 from tests.checkpoint.test_gguf import edited
@@ -78,17 +79,15 @@ def test_healthy_attention_agrees(family, pairs):
 
 def test_a_bug_between_two_builds_has_its_side_module_and_cause():
     """llama.cpp 17945, which is real."""
-    fixed, broken = (f"build={files.build(number)},{USUAL}" for number in (7423, 7327))
-    result = wb.compare(broken, fixed, model=file_of("ministral3"), **ASK)
-    assert (result.verdict.side, result.verdict.module) == ("a", "model.layers.0.self_attn"), result
+    result = (bug := bugs()[17945]).result()
+    assert (result.verdict.side, result.verdict.module) == ("b", bug.module), result
     assert "rope_parameters.mscale" in result.verdict.summary
 
 
 def test_a_bug_of_one_back_end_has_its_module():
     """llama.cpp 28637, which is real: Vulkan's smallest tile is wrong on narrow subgroups."""
-    sides = ("device=cpu", f"{files.on_vulkan()},arg.flash_attn=off")
-    result = wb.compare(*(f"{side},{USUAL}" for side in sides), model=file_of("mixtral"), **ASK)
-    assert (result.verdict.side, result.verdict.module) == ("b", "model.layers.0.mlp.gate"), result
+    result = (bug := bugs()[28637]).result()
+    assert (result.verdict.side, result.verdict.module) == ("b", bug.module), result
     assert {finding.module.rpartition(".")[2] for finding in result.findings} == {"gate"}
     assert result.trace_b.modules[result.verdict.module].device == "Vulkan0"
 
