@@ -87,8 +87,7 @@ def test_a_pasted_command_on_a_4_bit_checkpoint_agrees_with_gptqmodel(tmp_path, 
         tmp_path / "model",
         tokenizer=byte_tokenizer(),
     )
-    paste = f"$ vllm serve {model} \\\r\n --dtype bfloat16 -cc.mode=1 -cc.backend=eager"
-    paste += " --api-key hunter2hunter2"
+    paste = f"$ vllm serve {model} \\\r\n --dtype bfloat16 -cc.mode=1 --api-key hunter2hunter2"
     report = tmp_path / "result.json"
     status, out, err = cli(
         *("compare", "--a", "engine=gptqmodel,dtype=bf16", "--b", paste, "--json", report),
