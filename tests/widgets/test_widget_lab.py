@@ -91,6 +91,7 @@ def test_flip_explore_cure_export_and_cancel(notebook):
     shown = lab.go_to_a_head()
     expect(lab.status).to_be_in_viewport()
     page.get_by_label("Head", exact=True).press("m")
+    expect(page.get_by_label("Head", exact=True)).to_be_focused()
     assert page.locator(".jp-MarkdownCell").count() == 0
     assert bench.locator(".wb-x-operations table").count() == 0
     lab.press("Operations in B")

@@ -106,7 +106,7 @@ def test_a_model_that_transformers_lacks_is_compared_under_vllms_names(tmp_path)
     assert wb.compare(healthy, healthy).verdict.status == "agree"
     verdict = wb.compare(healthy, faulty).verdict
     assert (verdict.side, verdict.module) == ("b", "model.layers.1.mlp.down_proj")
-    assert any("vLLM's names" in label for label in verdict.labels)
+    assert any("the engine's names" in label for label in verdict.labels)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ function moduleOf({ modules, start }, layer) {
 // `ask(kind, ...arguments)` fetches what `data` lacks. A report has none. Gives what removes it all.
 export function explore(place, data, ask) {
   const root = box(data.logprobs ? "wb-x wb-x-logprobs" : "wb-x");
-  root.dataset.lmSuppressShortcuts = "true"; // JupyterLab would take "m" as its own command
+  // JupyterLab would take "m" as its own command. The mark has to be on the focused element itself.
+  root.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
   place.replaceChildren(root);
   const state = { ...data.start, head: undefined };
   const view = { root, data, ask, state, width: 400, tip: tooltip(root) };
