@@ -72,6 +72,7 @@ _CONFIGS = st.builds(
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(_CONFIGS)
+@pytest.mark.slow
 def test_the_text_form_parses_back(config):
     again = parse(str(config))
     assert again == config

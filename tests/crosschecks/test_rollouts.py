@@ -81,6 +81,7 @@ def test_one_wrong_token_is_found(audit, healthy, value):
 @pytest.mark.parametrize(
     "settings", [{"temperature": 0.6}, {"top_p": 0.8}, {"temperature": 1.3, "top_k": 20}]
 )
+@pytest.mark.slow
 def test_a_sampling_setting_that_was_applied_first_is_named(audit, folder, settings):
     (finding,) = audit(rolled_out(engine(folder), **settings)).findings
     assert finding.causes == (*settings,)
@@ -97,6 +98,7 @@ def test_a_shift_by_one_token_is_named(audit, healthy, shift):
     assert audit(with_logprobs(healthy, shift)).findings[0].causes == ("shift",)
 
 
+@pytest.mark.slow
 def test_stale_weights_are_named_only_if_they_fit(audit, folder, tmp_path):
     others = []
     for seed in (1, 2):
@@ -111,6 +113,7 @@ def test_stale_weights_are_named_only_if_they_fit(audit, folder, tmp_path):
     assert list(mixed.failures.kind) == ["weights"] * 6 + ["arithmetic"] * 2
 
 
+@pytest.mark.slow
 def test_a_late_fault_grows_with_position_and_following_names_its_module(audit, folder, tmp_path):
     model, at = engine(folder), [0]
     model.register_forward_pre_hook(

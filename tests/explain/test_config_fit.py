@@ -41,6 +41,7 @@ def theta(value):
         ("qwen3_moe", "norm_topk_prob", True, False, BF16, "mlp.gate"),
     ],
 )
+@pytest.mark.slow
 def test_the_cause_is_a_key_of_the_config(family, key, stated, used, dtype, module):
     result = judged(*misconfigured(family, {key: stated}, {key: used}, dtype))
     assert (result.verdict.side, result.verdict.module) == ("b", f"model.layers.0.{module}")
@@ -113,6 +114,7 @@ def test_a_slip_that_no_key_expresses(core, slip):
     assert (result.verdict.module, result.findings[0].causes) == (ATTENTION, (slip,))
 
 
+@pytest.mark.slow
 def test_no_key_is_named_for_a_fault_that_none_reproduces():
     a, b = misconfigured("gemma2", {"attn_logit_softcapping": 2.0}, {})
     change_attention(

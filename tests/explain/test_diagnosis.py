@@ -44,6 +44,7 @@ def overflowing(dtype):
         ("routed_to_the_next_expert", "mixtral"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_named_with_its_kind_and_explanation(fault, family):
     result, culprit = planted(fault, family)
     assert (result.verdict.module, result.verdict.kind) == (culprit, FAULTS[fault].kind), result
@@ -210,6 +211,7 @@ def test_a_changed_checkpoint_is_not_replayed_on(tmp_path):
         wb.audit(trace)
 
 
+@pytest.mark.slow
 def test_assert_agree():
     assert wb.assert_agree(base("llama"), variant("llama", "bfloat16"), prompts=IDS).harm.kl > 0
     broken = variant("llama")

@@ -50,6 +50,7 @@ def test_hooks_change_no_bit_and_decode_matches_generate(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_padded_batch_agrees_with_its_prompts_run_alone(name):
     from workbench.runner.sides import Side
 

@@ -45,6 +45,7 @@ def no_sinks_in_decode(model):
         ("mixtral", one_expert_5_percent_large, "experts"),
     ],
 )
+@pytest.mark.slow
 def test_a_small_systematic_fault_is_found_in_bfloat16(family, plant, module):
     a = sharp_model(family, num_hidden_layers=2)
     plant(b := twin(a, BF16))
@@ -52,6 +53,7 @@ def test_a_small_systematic_fault_is_found_in_bfloat16(family, plant, module):
     assert (verdict.status, verdict.side) == ("diverge", "b") and verdict.module.endswith(module)
 
 
+@pytest.mark.slow
 def test_a_decode_that_leaves_out_sinks_of_one_percent_is_found():
     a = build("gpt_oss", num_hidden_layers=2, sliding_window=40)
     a.set_attn_implementation("eager")
@@ -64,5 +66,6 @@ def test_a_decode_that_leaves_out_sinks_of_one_percent_is_found():
 @pytest.mark.parametrize(
     ("family", "way"), [("qwen2", "bfloat16"), ("mixtral", "float16"), ("llama", "tf32")]
 )
+@pytest.mark.slow
 def test_the_arithmetic_of_gpu_kernels_agrees(family, way):
     assert honest_result(family, way, seed=0).verdict.status == "agree"

@@ -15,6 +15,7 @@ def found():
     return wb.sweep(base("llama"), sides, lengths=[4, 32, 5000], **options)
 
 
+@pytest.mark.slow
 def test_a_fault_shows_only_from_its_length_up(found):
     assert found.grid.loc["sound"].tolist() == ["agree", "agree", "not run"]
     assert found.grid.loc["<b>long</b>", 4] == "agree"

@@ -55,6 +55,7 @@ def bits(tensor):
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.lists(tensors(), max_size=5), st.text(), st.booleans())
+@pytest.mark.slow
 def test_a_trace_reads_back_bit_for_bit(tmp_path_factory, values, prompt, closed):
     trace = write(tmp_path_factory.mktemp("spool"), values, prompt, closed)
     assert trace.manifest.sequences[0].prompt == prompt
@@ -211,6 +212,7 @@ def test_unknown_keys_are_ignored(saved):
         (lambda m: table(m)["templates"][5].update(dtype="float16"), "damaged"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_manifest_is_refused(saved, change, words):
     with pytest.raises(wb.UsageError, match=words):
         wb.compare(saved, edited(saved, change))

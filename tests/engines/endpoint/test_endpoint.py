@@ -118,6 +118,7 @@ def test_a_healthy_server_agrees(serve, asked, dialect, settings):
 
 
 @pytest.mark.parametrize("wrong", ["always", "prefix_cache", "batching"])
+@pytest.mark.slow
 def test_a_fault_gets_its_trigger_and_its_first_bad_token(serve, asked, wrong):
     result = wb.audit(serve(wrong=wrong).side, **asked)
     verdict, trigger = result.verdict, () if wrong == "always" else (wrong,)
@@ -198,6 +199,7 @@ def test_a_condition_is_needed_only_if_the_same_prompt_was_right_without_it():
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "plain"])
+@pytest.mark.slow
 def test_a_server_that_ignores_the_salt_keeps_its_trigger(serve, asked, dialect):
     mock = serve(dialect, wrong="prefix_cache", salted=False)
     for _ in range(2):
@@ -206,6 +208,7 @@ def test_a_server_that_ignores_the_salt_keeps_its_trigger(serve, asked, dialect)
         )
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_the_salt_can_be_compared(serve, asked):
     first, second = (wb.capture(serve("plain").side, **asked) for _ in range(2))
     for sides in [

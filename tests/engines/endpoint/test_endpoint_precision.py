@@ -93,6 +93,7 @@ def test_a_server_tells_its_precision(serve, dialect, settings, expected):
         (3.0, {}, "accused"),
     ],
 )
+@pytest.mark.slow
 def test_an_unknown_precision_neither_clears_nor_accuses(
     serve, asked, changed, gain, settings, expected
 ):
@@ -126,6 +127,7 @@ def test_four_bits_are_told_from_a_fault(serve, asked, changed, bits, gain, expe
 
 
 @pytest.mark.parametrize("report", [lambda x: x.double().round(decimals=2), torch.Tensor.bfloat16])
+@pytest.mark.slow
 def test_rounded_logprobs_agree_and_hide_no_fault(serve, asked, changed, report):
     side = serve(model=changed(), report=report).side
     assert judged(side, asked) == judged(f"{side},dtype=fp32", asked) == "agree"
