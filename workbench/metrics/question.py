@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.base.text import listing
+from workbench.config.engines import GGUF_ENGINE
 from workbench.engines.spec import specs
 from workbench.formats.kv_cache import KV_DTYPES
 from workbench.formats.on_loading import METHOD as ON_LOADING
@@ -104,6 +105,10 @@ def quantisation(trace: Trace) -> Mapping[str, object] | None:
     kind = trace.manifest.effective.get("quantization")
     on_loading = {"quant_method": ON_LOADING, "kind": kind} if kind else None
     return on_loading or trace.manifest.model.config.get("quantization_config")
+
+
+def runs_gguf(trace: Trace) -> bool:
+    return trace.manifest.effective.get("engine") == GGUF_ENGINE
 
 
 def cache_dtype(trace: Trace) -> str:

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, module_name, percent
 from workbench.checkpoint.architecture import dimension
-from workbench.config.engines import GGUF_ENGINE
 from workbench.config.pairs import join_pairs
 from workbench.crosschecks.blame import may_share_code, rests_on_model_code
 from workbench.crosschecks.run import Checked
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Check, Finding
 from workbench.metrics.observation import Observation
-from workbench.metrics.question import differing_causes, separating_run
+from workbench.metrics.question import differing_causes, runs_gguf, separating_run
 from workbench.replay.pair import Replayed
 from workbench.replay.side import ONLY_LOGPROBS
 from workbench.trace.reader import Trace
@@ -120,8 +119,7 @@ def _noise(leap: Finding) -> str:
 def how_to_separate(seen: Observation) -> str | None:
     """Where several settings differ, the run that would tell which one matters."""
     causes = differing_causes(seen.settings)
-    engines = {trace.manifest.effective.get("engine") for trace in (seen.a, seen.b)}
-    is_converted = GGUF_ENGINE in engines and len(engines) > 1  # neither runs the other's file
+    is_converted = runs_gguf(seen.a) != runs_gguf(seen.b)  # neither runs the other's file
     if len(causes) < 2 or seen.has_logprobs or is_converted:
         return None
     step = separating_run(seen.settings, causes)

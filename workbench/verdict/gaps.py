@@ -8,14 +8,13 @@ import json
 from collections.abc import Iterator, Mapping
 
 from workbench.base.text import count, listing, module_name, percent
-from workbench.config.engines import GGUF_ENGINE
 from workbench.config.images import image_parts
 from workbench.crosschecks.run import Checked
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import SideName, other_side
 from workbench.metrics.jumps import plain_bounds, within_rounding
 from workbench.metrics.observation import Observation
-from workbench.metrics.question import quantisation
+from workbench.metrics.question import quantisation, runs_gguf
 from workbench.recorder.generation import QUANTISED_CACHE
 from workbench.replay.pair import REPORT_IT
 from workbench.replay.results import ModuleResult
@@ -50,10 +49,11 @@ def find_gaps(checked: Checked, results: Results) -> list[Gap]:
 def _generation(seen: Observation) -> Iterator[Gap]:
     a, b = seen.a.manifest.model.generation, seen.b.manifest.model.generation
     names = [] if a is None or b is None else [n for n in {**a, **b} if a.get(n) != b.get(n)]
-    in_gguf = [trace.manifest.effective.get("engine") == GGUF_ENGINE for trace in (seen.a, seen.b)]
-    if a is not None and b is not None and in_gguf[0] != in_gguf[1]:
+    if a is not None and b is not None and runs_gguf(seen.a) != runs_gguf(seen.b):
         # The file names only one of the original's end tokens, and none of its other settings.
-        own, all_ends = (one.get("eos_token_id") for one in ((a, b) if in_gguf[0] else (b, a)))
+        own, all_ends = (
+            one.get("eos_token_id") for one in ((a, b) if runs_gguf(seen.a) else (b, a))
+        )
         names = ["eos_token_id"] if all_ends and own and own[0] not in all_ends else []
     if a is not None and b is not None and names:
         values = [

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workbench.base.text import count, listing, module_name, number, percent
-from workbench.config.engines import GGUF_ENGINE
 from workbench.metrics.dtypes import compute_dtype
 from workbench.metrics.findings import Finding, SideName, failures_of
 from workbench.metrics.jumps import may_be_a_convention
 from workbench.metrics.observation import Observation
-from workbench.metrics.question import is_lossy_by_choice
+from workbench.metrics.question import is_lossy_by_choice, runs_gguf
 from workbench.metrics.tolerances import COLLAPSE_ERROR, COLLAPSE_KL
 from workbench.verdict.evidence import Evidence
 from workbench.verdict.rules import Gap
@@ -68,9 +67,11 @@ def statement(seen: Observation, finding: Finding) -> str:
 def own_name(seen: Observation, name: str | None) -> tuple[str, str] | None:
     """Whether a side is a port, a dump or a GGUF file, and its name for a module."""
     for trace in (seen.b, seen.a):
-        module, engine = trace.modules.get(str(name)), trace.manifest.effective.get("engine", "")
-        if module and (module.matched_by or engine == GGUF_ENGINE):
-            return "GGUF file" if engine == GGUF_ENGINE else engine, module.engine_name
+        module = trace.modules.get(str(name))
+        if module and runs_gguf(trace):
+            return "GGUF file", module.engine_name
+        if module and module.matched_by:
+            return trace.manifest.effective["engine"], module.engine_name
     return None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,8 +58,6 @@ class SglangEngine(ServingEngine):
         known, given = _defaults(), words.engine_arguments(self.config)
         for name in (name for name in given if name not in known and not self.config.pasted):
             raise UsageError(f"SGLang has no argument {name!r}. {suggest(name, sorted(known))}")
-        with socket.create_server((_LOOPBACK, 0)) as free:
-            address = f"{_LOOPBACK}:{free.getsockname()[1]}"
         return {
             **(standins.arguments(self.config.tp) if self._standins else {}),
             **{name: value for name, value in given.items() if name in known},
@@ -68,7 +65,6 @@ class SglangEngine(ServingEngine):
             "revision": self._checkpoint.revision,
             "skip_tokenizer_init": True,  # it is given token ids
             "host": _LOOPBACK,
-            "dist_init_addr": address,
         }
 
     def _load(self, task: Task, sequences: list[Sequence], spool: Spool) -> None:
