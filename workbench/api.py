@@ -199,9 +199,10 @@ def triage(
 
     def pursue(asked: Task, starts: int | None) -> tuple[Investigation, Triage]:
         if own.is_server or not (own.is_config or removable(own.config)):  # no setting can change
-            return judge(own, record(own, "B", asked)), Triage(())
+            case = judge(own, record(own, "B", asked))
+            return followed_up(case, lambda _, side, trace: judge(side, trace)), Triage(())
         case, found = Search(own, asked, judge, starts, ahead_for(device)).run()
-        if COMPILE in case.evidence.trigger and own.can_be_watched:
+        if COMPILE in case.evidence.trigger and case.evidence.findings and own.can_be_watched:
             case = followed_up(case, lambda _, side, trace: judge(side, trace))
         return case, found
 

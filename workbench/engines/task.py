@@ -13,6 +13,7 @@ from workbench.trace.fingerprint import SEED
 from workbench.trace.schema import Detail, Manifest, Outcome
 from workbench.trace.spool import Spool
 
+EVERY_MODULE = "compiled code does not show every module"  # why a task is captured `eagerly`
 Progress = Callable[[str, int, int], None]  # stage, done, total
 
 
@@ -26,6 +27,7 @@ class Task:
     repeats: int = 1
     keep_fp32: list[str] = field(default_factory=list)
     uncompiled: list[str] = field(default_factory=list)
+    eagerly: bool = False  # capture a compiled model's Python; the run without hooks stays compiled
     replace: list[str] = field(default_factory=list)  # modules to swap for the reference's
     reference: str | None = None  # the checkpoint that `replace` draws on
     watch: list[str] = field(default_factory=list)  # modules whose operations to list

@@ -33,7 +33,7 @@ from workbench.engines.replacement import from_checkpoint
 from workbench.engines.scoring import Scoring
 from workbench.engines.sizing import fitted
 from workbench.engines.stepping import input_device, kv_storage_dtype, restoring_rope
-from workbench.engines.task import Progress, Task
+from workbench.engines.task import EVERY_MODULE, Progress, Task
 from workbench.engines.unhooked import runs_the_same_under_hooks
 from workbench.formats.kv_cache import KvCache, own_cache_dtype, stored_scales
 from workbench.formats.registry import is_quantised
@@ -172,7 +172,7 @@ class TorchModel:
             )
             as_the_user = self.generator(self.model, kv_cache, self.compiled, pictured)
             try:
-                if task.watch or not self._ran_compiled(passes, as_the_user, detail):
+                if task.watch or not self._ran_compiled(task, passes, as_the_user, detail):
                     generator = self.generator(self.model, kv_cache, images=pictured)
                     passes.run(generator, None if plain or task.watch else as_the_user)
             finally:
@@ -180,11 +180,13 @@ class TorchModel:
             if any(is_quantised(module) for module in self.model.modules()):
                 spool.note(**self._what_ran())  # some kernels decide what to run at first use
 
-    def _ran_compiled(self, passes: Passes, generator: Generator, detail: Detail) -> bool:
+    def _ran_compiled(
+        self, task: Task, passes: Passes, generator: Generator, detail: Detail
+    ) -> bool:
         """If a compiled model is to be captured eagerly, the trace says why."""
         if not self.config.compiles:
             return False
-        why = why_not_recorded_compiled(self.model)
+        why = EVERY_MODULE if task.eagerly else why_not_recorded_compiled(self.model)
         why = why or ("it is split over ranks" if self.config.tp > 1 else None)
         if why is None and passes.run_compiled(generator, detail):
             return True

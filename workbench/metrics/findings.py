@@ -20,10 +20,12 @@ def other_side(side: SideName) -> SideName:
 
 
 class Code(str, Enum):
-    """Marks a finding or a check that a later decision rests on, so that none reads its words."""
+    """Marks a finding, check or gap that a decision rests on, so that none reads its words."""
 
     NO_ROUNDING = "no_rounding"  # the quantised weights are no rounding of the original
     FORMAT_TOO_COARSE = "format_too_coarse"  # every kernel is right, and the format costs too much
+    OTHER_WITHOUT_HOOKS = "other_without_hooks"  # the captured run is not the one that the user has
+    SPANS = "spans"  # a compiled side's modules were judged several at a time
     CURE = "cure"  # the search for a cure
 
 

@@ -1,5 +1,5 @@
-"""Follow up a fault in a side that was recorded compiled: does it need the compiler, and which
-module of its span is it in?
+"""Follow up a side that was recorded compiled. If it is wrong: does that need the compiler, and
+which module of the span is it? If it is right: does a span hide a small fault?
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ from workbench.config.settings import OFF
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
-from workbench.metrics.findings import Finding, SideName
+from workbench.metrics.findings import Check, Code, Finding, SideName
 from workbench.replay.results import ModuleResult, Reason
+from workbench.runner.pair import record
 from workbench.runner.sides import Side
 from workbench.search.changes import hookable, removal
 from workbench.trace.reader import Trace
@@ -25,9 +26,47 @@ _NOT_ITS_CODE = ("inputs", "weights")
 
 
 def followed_up(case: Investigation, rejudge: Rejudge) -> Investigation:
+    if case.evidence.findings:
+        return _with_its_trigger(case, case.evidence.findings[0], rejudge)
+    for name, trace in reversed(case.seen.traces.items()):
+        side = case.sides[name]
+        if side.trace is None and hides_modules(case, name):
+            title, task = f"{name.upper()}, every module", replace(_again(trace), eagerly=True)
+            case = with_every_module(case, rejudge(name, side, record(side, title, task)), name)
+    return case
+
+
+def hides_modules(case: Investigation, side: SideName) -> bool:
+    """A span is judged against the whole residual stream, so one small term of it can be wrong."""
+    evidence = case.evidence
+    is_open = not evidence.findings and evidence.status != "failed"
+    return is_open and case.seen.traces[side].manifest.detail.compiled
+
+
+def with_every_module(case: Investigation, eager: Investigation, side: SideName) -> Investigation:
+    """`eager` is of the same loaded model, with its Python under hooks. What it finds counts for
+    the compiled side only if the two give the same logits.
+    """
+    evidence, name, gaps = eager.evidence, f"Every module of {side.upper()}", case.evidence.gaps
+    is_other = any(gap.code is Code.OTHER_WITHOUT_HOOKS for gap in evidence.gaps)
+    is_wrong = any(finding.side == side for finding in evidence.findings)
+    if evidence.status == "failed":
+        why = f"an eager capture failed ({eager.seen.traces[side].manifest.outcome.error})"
+        check = Check(name, False, why)
+    elif is_other:
+        check = Check(name, False, "uncompiled, it gives other logits, so that is another run")
+    elif is_wrong:
+        return eager
+    else:
+        check = Check(name, True, "captured again uncompiled, and none is wrong")
+        gaps = [gap for gap in gaps if gap.code is not Code.SPANS or gap in evidence.gaps]
+    checks = [*case.evidence.checks, check]
+    return replace(case, evidence=replace(case.evidence, checks=checks, gaps=gaps))
+
+
+def _with_its_trigger(case: Investigation, first: Finding, rejudge: Rejudge) -> Investigation:
     """The side is run once more, uncompiled. If that is as wrong, its finer trace is the answer."""
-    first = next(iter(case.evidence.findings), None)
-    if first is None or first.module is None or first.kind in _NOT_ITS_CODE:
+    if first.module is None or first.kind in _NOT_ITS_CODE:
         return case
     side, trace = case.sides[first.side], case.seen.traces[first.side]
     if side.trace is not None or not trace.manifest.detail.compiled:

@@ -42,7 +42,7 @@ class EngineRuns:
         self._side, self._title, self._task, self._ahead = side, title, task, ahead
         self._session: Session | None = None
         self._exit = ExitStack()
-        self._captures: dict[Conditions, Trace] = {}
+        self._captures: dict[tuple[Conditions, bool], Trace] = {}
 
     def _run(self, task: Task) -> Trace:
         if self._session is None:
@@ -52,15 +52,15 @@ class EngineRuns:
     def logprobs(self, sets: Sequence[Conditions]) -> Trace:
         return self._run(replace(self._task, level=LOGPROBS, conditions=[*map(list, sets)]))
 
-    def capture(self, conditions: Conditions) -> Trace:
-        if conditions not in self._captures:
-            task = replace(self._task, conditions=[list(conditions)])
-            self._captures[conditions] = self._run(task)
-        return self._captures[conditions]
+    def capture(self, conditions: Conditions, eagerly: bool = False) -> Trace:
+        if (conditions, eagerly) not in self._captures:
+            task = replace(self._task, conditions=[list(conditions)], eagerly=eagerly)
+            self._captures[conditions, eagerly] = self._run(task)
+        return self._captures[conditions, eagerly]
 
     def can_end(self, captures: Sequence[Conditions]) -> bool:
         """Whether it can end now, though captures under these sets may yet be asked for."""
-        return self._ahead is Ahead.CAPTURES or all(some in self._captures for some in captures)
+        return self._ahead is Ahead.CAPTURES or all((s, False) in self._captures for s in captures)
 
     def end_if_it_can(self, captures: Sequence[Conditions]) -> None:
         if self.can_end(captures):

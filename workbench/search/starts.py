@@ -20,6 +20,7 @@ from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
 from workbench.runner.sides import Side
 from workbench.search.changes import allowed_conditions, hookable
+from workbench.search.compiled import hides_modules, with_every_module
 from workbench.search.engine_runs import Ahead, EngineRuns
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Outcome
@@ -199,15 +200,21 @@ class Starts:
     def _audit(self, run: Run, engine: EngineRuns, conditions: Conditions) -> None:
         """Under all conditions at once. If that is wrong, find each smallest set that is."""
         run.capture = engine.capture(conditions)
-        met = _met(run.capture)
+        met, is_compiled = _met(run.capture), run.capture.manifest.detail.compiled
+        eager = engine.capture(conditions, True) if is_compiled and not run.capture.failed else None
         engine.end_if_it_can([] if run.capture.failed else [s for s in subsets(met) if s != met])
         run.audit = self._judged(run.side, run.capture)
+        if eager and hides_modules(run.audit, "b"):
+            run.audit = with_every_module(run.audit, self._judged(run.side, eager), "b")
         if fault_of(run.audit) is not Fault.WRONG:
             return
+        eagerly = is_compiled and not run.audit.seen.b.manifest.detail.compiled
         wrong: dict[Conditions, Investigation] = {}
         for some in subsets(met):
             if not any({*known} <= {*some} for known in wrong):
                 is_all = some == met
-                case = run.audit if is_all else self._judged(run.side, engine.capture(some))
+                case = (
+                    run.audit if is_all else self._judged(run.side, engine.capture(some, eagerly))
+                )
                 wrong |= {some: case} if fault_of(case) is Fault.WRONG else {}
         run.sets, run.audit = tuple(wrong), next(iter(wrong.values()))

@@ -135,11 +135,6 @@ def notes_of(checked: Checked) -> list[str]:
             "counts of inf and NaN are lower bounds. Capture with --level full for exact figures."
         )
     for side, trace in seen.traces.items():
-        if trace.manifest.detail.compiled:
-            notes.append(
-                f"{side.upper()} was recorded as it runs compiled. That shows each linear's input "
-                "and output, and what lies between two linears is judged as one span."
-            )
         if changed := [f"{k}: {v}" for k, v in trace.manifest.detail.overrides.items()]:
             notes.append(f"Capture overrode in {side.upper()}: {'; '.join(changed)}.")
     if seen.has_logprobs:  # a server's repeats have no counterpart in a saved trace

@@ -11,7 +11,7 @@ from workbench.base.text import count, listing, module_name, percent
 from workbench.config.images import image_parts
 from workbench.crosschecks.run import Checked
 from workbench.metrics import tolerances as t
-from workbench.metrics.findings import SideName, other_side
+from workbench.metrics.findings import Code, SideName, other_side
 from workbench.metrics.jumps import plain_bounds, within_rounding
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import quantisation, runs_gguf
@@ -39,6 +39,7 @@ def find_gaps(checked: Checked, results: Results) -> list[Gap]:
             *_without_hooks(seen, checked, side),
             *_settings(seen, side),
             *_unread(trace, side),
+            *_spans(trace, side),
             *_unseen_ids(trace, side),
         ]
     gaps += [*_tokens(seen, checked), *_end_to_end(seen, checked), *_unhooked(seen, checked)]
@@ -156,9 +157,10 @@ def _without_hooks(seen: Observation, checked: Checked, side: SideName) -> Itera
                 step = "Its kernels round a whole batch's inputs together, so give it one prompt."
             yield Gap(
                 f"{side.upper()} under its own settings",
-                f"for prompt {index} it gives {size} the captured run's, so the fault went away "
-                f"under capture (changed: {changed})",
+                f"for prompt {index} it gives {size} the recorded run's, so the recorded run does "
+                f"not show the fault (to record it, this changed: {changed})",
                 step,
+                code=Code.OTHER_WITHOUT_HOOKS,
             )
             return
 
@@ -201,6 +203,18 @@ def _unread(trace: Trace, side: SideName) -> Iterator[Gap]:
             "the loader did not read them",
             "Run `workbench check`, and see that config.json describes these weights.",
             matters=bool(near),
+        )
+
+
+def _spans(trace: Trace, side: SideName) -> Iterator[Gap]:
+    """The end-to-end check shows that what a span hides did not change this output."""
+    if trace.manifest.detail.compiled:
+        yield Gap(
+            f"small faults between two linears of {side.upper()}",
+            "it was recorded compiled, which shows only each linear's input and output",
+            "Capture it with compile=off to see every module.",
+            matters=False,
+            code=Code.SPANS,
         )
 
 

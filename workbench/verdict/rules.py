@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from workbench.metrics.findings import Finding
+from workbench.metrics.findings import Code, Finding
 
 Status = Literal["failed", "collapse", "diverge", "inconclusive", "agree"]
 
@@ -19,6 +19,7 @@ class Gap:
     why: str
     next_step: str
     matters: bool = True  # False: other evidence shows that it did not change this output
+    code: Code | None = None
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.why}. {self.next_step}"

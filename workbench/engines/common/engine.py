@@ -301,7 +301,12 @@ class ServingEngine(ABC):
         counterparts = self._counterparts
         with suppress(Exception):  # without the keys, modules are still matched by name and shape
             counterparts = with_keys(counterparts, self._skeleton, self._checkpoint.folder)
-        hooks = {"folder": str(spool.folder), "level": task.level, "filters": task.filters}
+        hooks: dict[str, object] = {
+            "folder": str(spool.folder),
+            "level": task.level,
+            "filters": task.filters,
+        }
+        hooks |= {"eagerly": True} if task.eagerly else {}  # only an engine that compiles is asked
         each = self._launch.call(
             call,
             counterparts=counterparts,

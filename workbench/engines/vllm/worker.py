@@ -25,6 +25,7 @@ from workbench.engines.common.counterparts import Counterpart, own_counterparts
 from workbench.engines.common.failures import save_failure
 from workbench.engines.common.matching import describe_matches, match_modules
 from workbench.engines.common.sketches import Piece, in_use, sketch_pieces
+from workbench.engines.task import EVERY_MODULE
 from workbench.engines.vllm import compiling, internals, lora, quantisation, standins
 from workbench.engines.vllm.layers import VllmLayers
 from workbench.engines.vllm.steps import Steps
@@ -102,11 +103,13 @@ class Worker(_Base):  # type: ignore[misc]
             "labels": list(getattr(model, "workbench_labels", ())),
         }
 
-    def _attach(self, folder: str, level: str, filters: Filters, **names: Any) -> dict[str, Any]:
+    def _attach(
+        self, folder: str, level: str, filters: Filters, eagerly: bool = False, **names: Any
+    ) -> dict[str, Any]:
         model, facts, layers = self.get_model(), self._describe(**names), self._layers
         sink = Sink(Spool(Path(folder), layers.place.in_trace), level, filters)
         overrides, is_compiled = {}, any(map(compiling.is_compiled, model.modules()))
-        if is_compiled and (why := self._why_not_recorded_compiled()):
+        if is_compiled and (why := EVERY_MODULE if eagerly else self._why_not_recorded_compiled()):
             compiling.run_eagerly(model, self._undo)
             overrides["compilation"], is_compiled = f"off, since {why}", False
         if quantisation.unfuse_input_rounding(model, self._undo):
