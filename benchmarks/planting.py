@@ -44,18 +44,25 @@ def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
 def planted_traces(
     config: str, model: Any, follow: wb.Trace, faults: Sequence[str], level: str = "full"
 ) -> dict[str, wb.Trace]:
-    """A trace for each fault, fed the tokens of `follow`. The name "" plants nothing."""
+    """A trace for each fault, fed the tokens of `follow`. The name "" plants nothing.
+
+    The settings that load the planting worker are left out of the traces, which carry a label.
+    """
     with tempfile.TemporaryDirectory() as folder:
         switch, traces = Path(folder) / "fault", {}
         (side,) = read_sides([with_fault(config, switch)], model)
+        own = wb.Config.parse(config).pairs().keys()
+        rig = {key for key in side.config.pairs() if key.startswith(("env.", "arg."))} - own
         with side.session("planted") as session:
             for fault in faults:
                 switch.write_text(fault)
                 task = Task.following(follow.manifest, level=level)
                 traces[fault] = trace = session.run(task)
+                labels = trace.manifest.labels
                 if fault and trace.manifest.outcome.stage == "load":  # no model to carry a label
-                    labels = (*trace.manifest.labels, f"planted fault: {fault}")
-                    trace.manifest = dataclasses.replace(trace.manifest, labels=labels)
+                    labels = (*labels, f"planted fault: {fault}")
+                asked = {k: v for k, v in trace.manifest.requested.items() if k not in rig}
+                trace.manifest = dataclasses.replace(trace.manifest, labels=labels, requested=asked)
     return traces
 
 

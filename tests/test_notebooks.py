@@ -12,8 +12,8 @@ from tests.conftest import ROOT
 
 FOLDER = ROOT / "notebooks"
 FINDS = {
-    "01": ["cure: attention=sdpa"],
-    "02": ["overflow in B", "arithmetic in B"],
+    "01": ["Partial cure: attention=sdpa"],
+    "02": ["overflow in B", "a wrong result in B"],
     "03": ["The all-reduce is missing"],
     "04": ["act-order ignored"],
     "05": ["emulation"],
@@ -51,7 +51,7 @@ def check(notebook, path):
     text = printed(notebook)
     assert stated and [words for words in FINDS[path.name[:2]] if words not in text] == [], text
     for status, module in stated:
-        where = rf"\w+ in B at {re.escape(module)} " if module else ""
+        where = rf"[a-z ]+?( in B)? at {re.escape(module)} " if module else ""
         assert re.search(f"{status}: {where}", text), text
 
 
@@ -71,6 +71,8 @@ class TestNotebook:
         check(notebook, path)
         assert path.name in (FOLDER / "README.md").read_text()
         assert str(ROOT) not in json.dumps(notebook)
+        assert notebook.cells[-1].source.startswith("## Conclusion")
+        assert "WORKBENCH_PLANTED" not in printed(notebook) or "worker-cls" in printed(notebook)
 
     @pytest.mark.slow
     def test_runs(self, path, kernel):

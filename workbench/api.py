@@ -19,7 +19,7 @@ from workbench.base.heap import young_collections_only
 from workbench.base.text import dtype_name
 from workbench.check import check
 from workbench.checkpoint.architecture import require_same_architecture
-from workbench.checkpoint.locate import find
+from workbench.checkpoint.locate import at_hand, find
 from workbench.config.prompts import Prompts
 from workbench.config.rollouts import is_rollouts
 from workbench.config.selection import Filters, Spans, check_level, read_filters
@@ -28,7 +28,7 @@ from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
 from workbench.explain.rollouts import with_earlier_weights
 from workbench.float32 import require_auditable, require_own_model
-from workbench.metrics.findings import SIDES, Check, SideName, other_side
+from workbench.metrics.findings import SIDES, SideName, other_side
 from workbench.pipeline import Question
 from workbench.placement import answer, named_device
 from workbench.ports.dump_files import Dump, read_dump
@@ -109,6 +109,7 @@ def compare(
         traces[port] = translated(port, sides, traces, names or {})
         sides[port] = Side(Config(), trace=traces[port])
     case = _answered(Question(sides, traces, replay), device)
+    case = _with_note(case, _unused_model(model, [side_a, side_b]))
     return Result(case, "compare", given | _built_in(prompts, [side_a, side_b]))
 
 
@@ -155,9 +156,7 @@ def audit(
     given = prompts is not None and side_b.trace is not None
     task = task if b.is_rollouts else following(b, dataclasses.replace(task, repeats=1), given)
     case = _answered(Question({"b": side_b}, {"b": b}, replay, task), device)
-    if unused:
-        checks = [*case.evidence.checks, Check("The named model", False, unused)]
-        case = dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, checks=checks))
+    case = _with_note(case, unused and f"{unused}.")
     options = _given(model, tokenizer, replay, replay_device) | _built_in(prompts, [side_b])
     return Result(case, "audit", options)
 
@@ -188,8 +187,7 @@ def triage(
     if own.trace is not None:
         raise UsageError("triage runs the side again, and a trace cannot run. Use audit for it.")
     device = named_device(replay_device)
-    is_loaded = own.is_config and not own.is_server
-    findings = check(own.config.model, own.config).findings if is_loaded else []
+    errors = _checkpoint_errors(own)
     own.outline()
     require_auditable(own)
 
@@ -215,9 +213,6 @@ def triage(
     if minutes and not (fault_of(case) or found.stopped):
         search = InputSearch(own, judge, pursue, device, budget and budget - len(found.starts))
         case, found = search.run(case, found, began, 60 * minutes)
-    errors = [
-        ": ".join(filter(None, [f.module, f.message])) for f in findings if f.severity == "error"
-    ]
     case = dataclasses.replace(case, evidence=with_checkpoint_errors(case.evidence, errors))
     return Result(case, "audit", _given(model, tokenizer, True, replay_device), found)
 
@@ -319,7 +314,34 @@ def _answered(question: Question, device: torch.device | None) -> Investigation:
         sides, traces = {**question.sides, name: side}, {**question.traces, name: trace}
         return answer(dataclasses.replace(question, sides=sides, traces=traces), device)
 
-    return followed_up(answer(question, device), rejudge)
+    case = answer(question, device)
+    unloaded = [s for s, trace in question.traces.items() if trace.manifest.outcome.stage == "load"]
+    if errors := [e for name in unloaded for e in _checkpoint_errors(question.sides[name])]:
+        return dataclasses.replace(case, evidence=with_checkpoint_errors(case.evidence, errors))
+    return followed_up(case, rejudge)
+
+
+def _checkpoint_errors(side: Side) -> list[str]:
+    is_loaded = side.is_config and not side.is_server
+    findings = check(side.config.model, side.config).findings if is_loaded else ()
+    errors = (finding for finding in findings if finding.severity == "error")
+    return [": ".join(filter(None, [error.module, error.message])) for error in errors]
+
+
+def _unused_model(model: PathLike | None, sides: list[Side]) -> str | None:
+    """Traces are replayed only on the weights that they were made from."""
+    if model is None or any(side.trace is None for side in sides):
+        return None
+    named = at_hand(os.fspath(model))
+    if named and any(s.checkpoint and s.checkpoint.digest() == named.digest() for s in sides):
+        return None
+    why = "has other weights than the traces were made from" if named else "is not on this machine"
+    return f"The model {os.fspath(model)} was not used, since it {why}."
+
+
+def _with_note(case: Investigation, note: str | None) -> Investigation:
+    notes = [*filter(None, [note]), *case.evidence.notes]
+    return dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, notes=notes))
 
 
 def _given(

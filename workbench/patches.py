@@ -98,7 +98,7 @@ class PatchTensors(SiteTensors):
         raise UsageError("The heads of a vision tower are not told apart. Use by_channel().")
 
     def plot(self) -> NoReturn:
-        raise UsageError("A vision tower's site has no plot. Use by_token() or by_channel().")
+        raise UsageError("A vision tower's module has no plot. Use by_token() or by_channel().")
 
     def __repr__(self) -> str:
         return f"<Site {module_name(self.module)}: {count(len(self.tokens), 'row')} of patches>"

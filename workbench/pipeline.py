@@ -36,7 +36,7 @@ def investigate(question: Question, device: torch.device) -> Investigation:
     if question.task is not None:  # an audit's A is the checkpoint in float32, on B's tokens
         side, trace, shared = float32_run(sides["b"], traces["b"], question.task, device)
         sides, traces = {"a": side, **sides}, {"a": trace, **traces}
-    seen = observe(traces["a"], traces["b"])
+    seen = observe(traces["a"], traces["b"], question.task is not None)
     checked = judge(seen, sides, device, question.replay, shared)
     evidence = weigh(checked)
     if evidence.status != "failed":  # nothing from here on can change the status

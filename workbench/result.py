@@ -84,6 +84,7 @@ class Result:
             probe=head_probe(case.reference, "b"),
             triage=triage,
         )
+        self._comparison = replace(self._comparison, cure_obstacle=self._cure.obstacle())
 
     @property
     def verdict(self) -> Verdict:
@@ -148,7 +149,7 @@ class Result:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """A row for each site, in execution order. docs/verdicts.md lists the columns."""
+        """A row for each module, in execution order. docs/verdicts.md lists the columns."""
         rows = self._comparison.rows()
         required = [
             "module",
@@ -319,7 +320,7 @@ class Result:
         )
         detail = obstacle or search.overview
         checks = [check for check in evidence.checks if check.code is not Code.CURE]
-        checks.append(Check("Intervention", bool(search.trials), detail, Code.CURE))
+        checks.append(Check("Cure", bool(search.trials), detail, Code.CURE))
         self._comparison = replace(
             self._comparison, evidence=replace(evidence, checks=checks), cure=search
         )

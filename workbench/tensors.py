@@ -61,7 +61,7 @@ class SiteTensors:
         if not own:
             raise UsageError(
                 f"{module_name(module)} has no recorded tensor with a row for each token"
-                f"{f' in call {call}' * bool(call)}. `result.table` lists the sites."
+                f"{f' in call {call}' * bool(call)}. `result.table` lists the modules."
             )
         self._numbers = np.intersect1d(own[0], own[-1])
         self.tokens = tokens.iloc[self._numbers].rename_axis("token").reset_index()

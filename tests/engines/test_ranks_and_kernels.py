@@ -15,7 +15,7 @@ def test_a_healthy_pair_agrees(name):
     a, planted = traces(RIGS[name])
     result = wb.compare(a, planted[""])
     assert result.verdict.status == "agree", result
-    assert [c.ran for c in result.checks if c.name.startswith("Pinned replay")] == [True, True]
+    assert [c.ran for c in result.checks if c.name.startswith("Replay")] == [True, True]
     ranks = wb.Config.parse(RIGS[name].b).tp
     assert {record.rank for record in planted[""].manifest.tensors} == set(range(ranks))
     if "vllm" not in name:

@@ -182,7 +182,7 @@ def test_without_weights_the_verdict_claims_less():
         culprit = FAULTS[fault].plant(model)
         result = wb.compare(a, wb.capture(model, follow=a))
         assert result.verdict.module == culprit
-        assert not next(check for check in result.checks if check.name == "Pinned replay").ran
+        assert not next(check for check in result.checks if check.name == "Replay").ran
         verdicts[fault] = result.verdict.kind
     assert verdicts == {
         "doubled_output": "arithmetic",

@@ -26,7 +26,7 @@ from workbench.search.engine_runs import Ahead
 from workbench.search.probes import probe_prompts
 from workbench.search.reduction import most_starts
 from workbench.trace.archive import _by_batch
-from workbench.trace.schema import LOGPROBS, Outcome
+from workbench.trace.schema import LOGPROBS, Detail, Outcome
 from workbench.verdict.rules import Gap
 from workbench.verdict.trigger import trigger_sentence
 
@@ -68,6 +68,7 @@ class FakeEngine:
         under, outcome = crashes[0] if crashes else ((), Outcome())
         manifest = SimpleNamespace(
             outcome=outcome,
+            detail=Detail(),
             effective={"conditions": "+".join(under)},
             sequences=[SimpleNamespace(conditions=names) for names in met],
         )
@@ -89,7 +90,9 @@ class FakeEngine:
             scored={"b": Scored(found, (), outcomes, 0, 0)} if trace.is_logprobs else {},
             tested=replace(self.sound.evidence.tested, conditions=met),
         )
-        return replace(self.sound, seen=SimpleNamespace(b=trace), evidence=evidence)
+        return replace(
+            self.sound, seen=SimpleNamespace(b=trace, traces={"b": trace}), evidence=evidence
+        )
 
 
 @pytest.fixture

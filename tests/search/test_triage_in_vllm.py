@@ -60,7 +60,7 @@ def test_a_healthy_trained_model_agrees_in_one_start(cli, tmp_path):
     assert (status, facts["verdict"]["trigger"]) == (0, []), out + err
     assert len(facts["triage"]["starts"]) == 1 and "1 engine start if all is well" in err
     checks = {check["name"]: check for check in facts["checks"]}
-    assert checks["Pinned replay of B"]["ran"]
+    assert checks["Replay of B"]["ran"]
     for condition in ("alone", "batching", "prefix_cache", "chunked_prefill"):
         assert f"{condition}: right" in checks["Logprobs of B"]["detail"]
 

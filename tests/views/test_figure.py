@@ -29,7 +29,7 @@ def marks(axes):
 
 def test_the_culprits_layer_is_marked_in_every_panel(collapse):
     *panels, harm = collapse.plot().axes
-    assert len(panels) == 4 and "Harm" in harm.get_title("left")
+    assert len(panels) == 4 and "Output quality" in harm.get_title("left")
     for axes in panels:
         (mark,) = marks(axes)
         box = mark.get_window_extent().transformed(axes.transData.inverted())

@@ -4,6 +4,7 @@ import shlex
 from contextlib import contextmanager
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import workbench as wb
@@ -11,7 +12,7 @@ from benchmarks.explorer import long_result
 from benchmarks.models import base, variant
 from tests import browser
 from tests.browser import says
-from tests.conftest import byte_tokenizer, save
+from tests.conftest import IDS, byte_tokenizer, save
 
 pytestmark = pytest.mark.slow
 CULPRIT = "model.layers.1.self_attn.q_proj"
@@ -158,6 +159,27 @@ def test_an_moe_shows_its_experts_and_the_routes_that_changed(opened, tmp_path):
         facts = page.locator(".wb-x-module .wb-x-scroll")
         says(facts, browser.LONG_KERNEL)
         assert facts.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_a_nan_in_a_padded_row_is_counted(opened, tmp_path):
+    def in_padding(module, args, kwargs, output):
+        is_padding = (kwargs["attention_mask"] < 0).all(-1)[:, 0, :, None]
+        return output[0].masked_fill(is_padding, torch.nan), *output[1:]
+
+    broken = variant("llama", attention="eager")
+    broken.model.layers[1].self_attn.register_forward_hook(in_padding, with_kwargs=True)
+    result = wb.compare(base("llama"), broken, prompts=IDS, new_tokens=1)
+    with opened(path=result.to_html(tmp_path / "r.html")) as page:
+        says(page.locator(".wb-x-module"), "0, and in 9 padded rows")
+        says(page.locator(".wb-x-readout"), "Padded rows hold inf or NaN")
+
+
+def test_a_report_of_fingerprints_advises_no_call_that_needs_values(opened, tmp_path):
+    ask = {"prompts": IDS, "new_tokens": 1, "level": "fingerprint"}
+    result = wb.compare(base("llama"), variant("llama", "bfloat16"), **ask)
+    with opened(path=result.to_html(tmp_path / "r.html")) as page:
+        says(page.locator(".wb-x-module"), "Fingerprints hold no")
+        assert "result." not in page.locator(".wb-x").inner_text()
 
 
 def test_a_redacted_report_shows_the_figure_and_the_culprits_layer(opened, result, tmp_path):

@@ -1,14 +1,17 @@
 """The widget's controls, pressed from Python."""
 
+import json
 import shutil
 import threading
 from dataclasses import replace
 
 import psutil
 import pytest
+import torch
 
 import workbench as wb
 from benchmarks.models import base
+from benchmarks.rollouts import sample
 from tests.browser import OVERFLOWS, overflowing
 from tests.conftest import IDS, save
 from workbench.base import errors
@@ -255,3 +258,20 @@ def test_a_triage_is_in_the_history_and_in_the_python_tab(tmp_path):
     bench.history.box.children[-1].children[0].click()
     bench.jobs.wait()
     assert bench.result is triaged
+
+
+def test_every_engine_and_the_compiler_have_a_toggle():
+    panel = idle("m").b
+    assert {("engine", "sglang"), ("engine", "llama.cpp"), ("compile", "on")} <= {*panel._chips}
+    panel.choose("compile", "on")
+    assert panel.side().compiles
+
+
+@pytest.mark.slow
+def test_a_file_of_rollouts_is_judged_against_the_checkpoint(tmp_path):
+    lines = sample(base("llama"), torch.randint(3, 256, (2, 6)), 8)
+    (file := tmp_path / "rollouts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    bench = idle(save(base("llama"), tmp_path / "model"), b=file)
+    press(bench, "Run")
+    assert bench.result.verdict.status == "agree" and bench.result.trace_b.is_rollouts
+    assert "wb.audit(" in bench._python.value

@@ -30,6 +30,10 @@ def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def module_name(name: str) -> str:
     """The root module's name is empty, which reads badly in a sentence."""
     return name or "the model's own forward"

@@ -229,13 +229,13 @@ def _json_items(text: str, lines: list[tuple[int, str]], per_line: bool) -> list
         else:
             return _document_items(whole)
     if problem is not None:
-        raise UsageError(f"line {problem.lineno} is not JSON ({problem.msg}). Mend that line.")
+        raise UsageError(f"line {problem.lineno} is not JSON ({problem.msg}). Fix that line.")
     items = []
     for number, line in lines:
         try:
             items.append(json.loads(line))
         except (json.JSONDecodeError, RecursionError):
-            raise UsageError(f"line {number} is not one JSON value. Mend that line.") from None
+            raise UsageError(f"line {number} is not one JSON value. Fix that line.") from None
     return items
 
 

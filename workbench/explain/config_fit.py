@@ -187,13 +187,12 @@ class ConfigFit:
         return [departure(self._replay, self._name, self._keys, *x) for x in one.settings.items()]
 
     def _explanation(self, chosen: list[_Candidate], reach: str | None) -> Explanation:
-        side, slips = self._replay.side.upper(), [one.slip for one in chosen if one.slip]
+        slips = [one.slip for one in chosen if one.slip]
         found = [departure for one in chosen for departure in self._departures(one)]
-        sentences = [f"{side} behaves as if {one.as_if}; {one.against}" for one in found]
+        sentences = [f"It behaves as if {one.as_if}; {one.against}" for one in found]
         sentence = ". ".join(sentences + [slip.sentence for slip in slips])
         if reach:
-            rest = sentence if found else sentence[0].lower() + sentence[1:]
-            sentence = f"In {reach} alone, {rest}"
+            sentence = f"In {reach} alone, {sentence[0].lower()}{sentence[1:]}"
         verdicts = [one.is_at_fault for one in found] + [x.is_never_meant or None for x in slips]
         return Explanation(
             next((slip.kind for slip in slips), "arithmetic"),

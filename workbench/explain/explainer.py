@@ -64,7 +64,7 @@ class _Explainer:
         if self.findings:
             self._look_inside()
         elif self.evidence.status == "collapse" and self._all_is_accounted_for():
-            with self._step("The cause of the harm"):
+            with self._step("The cause of the poor output"):
                 self.findings = self._harm_without_a_fault()
         if self.findings and reference and seen.b.is_rollouts:
             with self._step("The usual causes"):
@@ -73,7 +73,7 @@ class _Explainer:
             with self._step("Misreadings"):
                 self.findings[0] = misread_on_loading(reference, self.findings[0])
         if self.findings and not seen.traces[self.findings[0].side].is_logprobs:
-            self.checks.append(Check("Intervention", False, "no cure has been sought", Code.CURE))
+            self.checks.append(Check("Cure", False, "none has been sought", Code.CURE))
         return replace(
             self.evidence,
             findings=self.findings,
@@ -113,14 +113,14 @@ class _Explainer:
             or culprit.kind not in ("arithmetic", "overflow", "underflow")
         ):
             return
-        with self._step("Inside the culprit"):
+        with self._step("Inside the module at fault"):
             cause = self._operations_cause(culprit, culprit.module)
             if cause is not None:
                 self.findings[0] = culprit = culprit.replace(kind=cause.kind, why=cause.sentence)
         replay, other = self.replayed.replays.get(culprit.side), other_side(culprit.side)
         if culprit.kind != "overflow" or replay is None:
             return
-        with self._step("Reverse replay"):
+        with self._step("Other overflows"):
             clean = other if not self.seen.nonfinite[other].findings else culprit.side
             survey = inside.overflow_survey(replay, self.seen, clean)
             # The summary has the culprit's overflow on its own input, so that is the one listed.
@@ -131,7 +131,7 @@ class _Explainer:
             if culprit.why:
                 self.findings[0] = culprit.replace(why=culprit.why + more)
             detail = f"{count(len(self.overflows), 'module')} overflow on {clean.upper()}'s values"
-            self.checks.append(Check("Reverse replay", True, detail))
+            self.checks.append(Check("Other overflows", True, detail))
 
     def _operations_cause(self, culprit: Finding, module: str) -> Explanation | None:
         side, replay = self.sides[culprit.side], self.replayed.replays.get(culprit.side)
@@ -146,7 +146,7 @@ class _Explainer:
         actual = inside.run_and_watch(side, culprit.side, trace, module) if live else expected
         self.operations, self.rerun = actual, live
         how = "followed in the side itself" if live else "redone by the reference on its inputs"
-        self.checks.append(Check("Inside the culprit", True, f"its operations were {how}"))
+        self.checks.append(Check("Inside the module at fault", True, f"its operations were {how}"))
         cause = inside.out_of_range(actual, module)
         if cause is not None or not live or culprit.birth or culprit.why or replay is None:
             return cause

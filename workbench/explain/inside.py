@@ -39,7 +39,8 @@ def reference_operations(
 ) -> list[Operation]:
     """Those of the reference in the side's dtype, on the recorded inputs up to the `last` step."""
     inner = [name for name in replay.trace.modules if is_within(name, module)]
-    asked = Pinning(inner, watch=[module], focus=focus, steps=None if last is None else last + 1)
+    steps = None if last is None else last + 1
+    asked = Pinning(inner, watch=[module], focus=focus, steps=steps, keeps_nonfinite=True)
     with replay.showing("looking inside"):
         return replay.run(replay.model(replay.dtype, replay.attention), asked).watcher.operations
 

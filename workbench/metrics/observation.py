@@ -39,6 +39,11 @@ class Observation:
     kl: np.ndarray  # of each aligned token
     settings: list[Setting]
     logit_sites: set[str]  # there, a constant for each token is no difference
+    is_audit: bool = False  # the user gave one side, and A is its checkpoint in float32
+
+    def name(self, side: SideName) -> str:
+        """For a sentence. Whoever gave only one side knows of no A and B."""
+        return {"a": "the reference", "b": "this run"}[side] if self.is_audit else side.upper()
 
     @property
     def a(self) -> Trace:
@@ -90,7 +95,7 @@ def _execution_order(a: Trace, b: Trace) -> list[str]:
     return order
 
 
-def observe(a: Trace, b: Trace) -> Observation:
+def observe(a: Trace, b: Trace, is_audit: bool = False) -> Observation:
     alignment, ranges_a, ranges_b = Alignment(a, b), Ranges(a), Ranges(b)
     sites, logits = [], logit_sites(a) & logit_sites(b)
     known: dict[object, Divergence | None] = {}
@@ -117,4 +122,5 @@ def observe(a: Trace, b: Trace) -> Observation:
         kl=kl,
         settings=settings(a, b),
         logit_sites=logits,
+        is_audit=is_audit,
     )

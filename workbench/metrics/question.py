@@ -25,6 +25,12 @@ _ASKED = ("env.", "arg.", "batch", "cache", "keep_fp32", "compile", "uncompiled"
 _A_CHAT = "; the prompt is a chat, so compare the chat templates"
 _DIGESTS = {"checkpoint_digest": "checkpoint", "adapter_digest": "lora"}
 _VERSIONS = ("torch", *specs(), "gpu")
+# What cannot be changed apart counts as one change. These are the starts of names.
+_BRINGS_ALONG = {
+    "engine": ("attention", "kernel", "compile", "cuda_graphs", "arg.", *_VERSIONS[:-1]),
+    "checkpoint": ("kernel", "quantization"),
+    "quantization": ("kernel",),
+}
 
 
 @dataclass(frozen=True)
@@ -96,9 +102,8 @@ def differing_causes(table: list[Setting]) -> list[str]:
         }
         if setting.differs and counts[setting.group]:
             names.append(_DIGESTS.get(setting.name, setting.name))
-    # Another engine brings its own backends and versions along: that is one change.
-    brought = ("attention", "kernel", "compile", *_VERSIONS[:-1]) if "engine" in names else ()
-    return [name for name in dict.fromkeys(names) if name not in brought]
+    brought = tuple(other for name in names for other in _BRINGS_ALONG.get(name, ()))
+    return [name for name in dict.fromkeys(names) if not name.startswith(brought)]
 
 
 def quantisation(trace: Trace) -> Mapping[str, object] | None:
@@ -214,16 +219,19 @@ def _how_ids_differ(a: tuple[int, ...], b: tuple[int, ...], position: int) -> st
     return f"A has {list(a[window])} there and B has {list(b[window])}"
 
 
-def separating_run(table: list[Setting], causes: list[str]) -> str:
+def separating_run(table: list[Setting], causes: list[str], can_run: bool) -> str:
     """A third run that tells one of several differences from the rest."""
     in_a = {s.name: s.a for s in table if s.group == "in effect"}
     in_a |= {s.name: s.a for s in table if s.group == "asked" and s.a}
-    name = next((name for name in causes if name in _SWITCHABLE and in_a.get(name)), None)
+    is_bound = {"engine": "checkpoint" in causes}  # A's engine may not load B's checkpoint
+    free = (name for name in causes if name in _SWITCHABLE and not is_bound.get(name))
+    name = next((name for name in free if in_a.get(name)), None)
     if name is None:
-        return "Change one at a time to learn which matters."
+        return "These runs do not show which of them matters."
     rest = listing(cause for cause in causes if cause != name)
     if "gpu" not in causes:
-        return f"To separate them, run B with {name}={in_a[name]}, or let workbench bisect do it."
+        bisect = ", or let workbench bisect do it" * can_run
+        return f"To separate them, run B with {name}={in_a[name]}{bisect}."
     return (
         f"To separate them, capture on B's machine with {name}={in_a[name]} and --follow: if the "
         f"fault stays, it lies with {rest}."

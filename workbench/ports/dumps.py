@@ -264,17 +264,15 @@ def imported(
         )
         for n, s in enumerate(sequences)
     ]
+    absent = [f"{name} is not in the dump, and is judged with what follows it" for name in missing]
     run = replace(
         template.trace.manifest,
         model=facts,
         requested={},
         effective={"engine": DUMP, "dtype": dtype},
         environment={},
-        labels=tuple(
-            f"partial: {name} is not in the dump, and is judged with what follows it"
-            for name in missing
-        ),
-        detail=Detail(),
+        labels=tuple(f"partial: {why}" for why in absent),
+        detail=Detail(left_out=tuple((why, "Dump its output too.") for why in absent)),
         sequences=tuple(sequences),
         weights={},
         steps=tuple(steps),

@@ -24,6 +24,8 @@ from workbench.trace.archive import seal
 from workbench.trace.schema import Detail, Outcome
 from workbench.trace.spool import Spool
 
+_RECORD_ALL = "Record a greedy generate, from an empty cache."
+
 
 @contextmanager
 def record(
@@ -72,24 +74,28 @@ def record(
             "inside the block, in this process and without CUDA graphs."
         )
     for gap in _gaps(tap):
-        warnings.warn(f"The trace is {gap}.", stacklevel=3)
+        warnings.warn(f"The trace is partial: {gap}.", stacklevel=3)
 
 
 def _gaps(tap: Tap) -> list[str]:
-    gaps = [f"partial: it leaves out {what} ({count})" for what, count in tap.skipped.items()]
+    gaps = [f"it leaves out {what} ({count})" for what, count in tap.skipped.items()]
     if tap.calls.ledger.strays:
-        gaps.append("partial: it leaves out tokens whose prompt was cached or began earlier")
+        gaps.append("it leaves out tokens whose prompt was cached or began earlier")
     return gaps
 
 
 def _summary(model: nn.Module, tap: Tap, tokenizer: Tokenizer | None) -> dict[str, object]:
     modules, sequences = describe(tap.root), tap.calls.ledger.sequences(tokenizer)
     effective = effective_settings(model, modules)
+    partial = [f"partial: {gap}" for gap in _gaps(tap)]
     return {
         "modules": modules,
         "sequences": sequences,
-        "detail": Detail(new_tokens=max((len(s.fed_ids) for s in sequences), default=0)),
+        "detail": Detail(
+            new_tokens=max((len(s.fed_ids) for s in sequences), default=0),
+            left_out=tuple((gap, _RECORD_ALL) for gap in _gaps(tap)),
+        ),
         "effective": effective,
         "environment": describe_environment("cuda" in effective.get("device", "")),
-        "labels": [*getattr(model, "workbench_labels", ()), *sorted(tap.labels), *_gaps(tap)],
+        "labels": [*getattr(model, "workbench_labels", ()), *sorted(tap.labels), *partial],
     }

@@ -83,7 +83,7 @@ def _config(folder: Path, trust: bool) -> ModelConfig:
         return load_config(folder, trust)
     except Exception as error:  # each library that checks it has exceptions of its own
         why = f"transformers {version('transformers')} rejects its config ({one_line(error, 240)})"
-        raise UnknownModelError(why, "Mend that key in a copy of config.json.") from None
+        raise UnknownModelError(why, "Fix that key in a copy of config.json.") from None
 
 
 def checkpoint_of(side: Side, trace: Trace) -> Path | None:
@@ -333,8 +333,8 @@ class Reference:
                 layout = scheme.format if scheme else settings.get("quant_method")
                 raise NoReferenceError(
                     f"the workbench cannot dequantise {layout} weights",
-                    "Only harm, divergence, inf and NaN were measured. For more, compare a "
-                    "dequantised copy of the checkpoint.",
+                    "Only output quality, divergence, inf and NaN were measured. For more, "
+                    "compare a dequantised copy of the checkpoint.",
                 )
             in_memory = (self.sources.packed(side, name) for name in self.sources.shapes)
             if side not in self.sources.files and not any(in_memory):

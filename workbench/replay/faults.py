@@ -13,10 +13,10 @@ from workbench.replay.results import ModuleResult
 from workbench.trace.reader import Trace
 
 _MEASURED = {
-    "channel": " once its massive channels are scaled down",
-    "added": " in what it adds to the residual stream",
-    "systematic": " in one direction, token after token",
-    "kl": " in the logits of the likely tokens",
+    "channel": ", once its massive channels are scaled down",
+    "added": ", in what it adds to the residual stream",
+    "systematic": ", in one direction, token after token",
+    "kl": ", in the logits of the likely tokens",
 }
 
 
@@ -43,7 +43,8 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
     record, error = first.record, errors.error(first.measure)
     allowed = percent(errors.allowed(first.measure))
     sizes = (
-        f"{percent(error)} off{_MEASURED.get(first.measure, '')}, where rounding allows {allowed}"
+        f"{percent(error)} off the float32 reference on the same input"
+        f"{_MEASURED.get(first.measure, '')}; rounding explains up to {allowed}"
     )
     if not record.is_float:
         what = (
@@ -56,7 +57,7 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
     elif record.io == "in":
         what = f"hands {record.module.removeprefix(f'{record.owner}.')} a value that is {sizes}"
     else:
-        what = f"turns its own input into an output that is {sizes}"
+        what = f"is {sizes}"
     finding = at_row(replay.trace, replay.side, record, row, "arithmetic", what)
     return finding.replace(error=error, places=_places(replay.trace, errors))
 

@@ -92,7 +92,7 @@ def prepare(
 ) -> Prepared:
     """Build the reference. No weight of a block is read yet."""
     if seen.a.failed or seen.b.failed:
-        return Prepared(None, dict.fromkeys(sides, NoReplay("a side failed", "Mend that first.")))
+        return Prepared(None, dict.fromkeys(sides, NoReplay("a side failed", "Fix that first.")))
     traces = seen.traces
     splits = {side: replica_splits(trace, side) for side, trace in traces.items()}
     each = {side: unreplayable(x) if wanted else _SWITCHED_OFF for side, x in traces.items()}

@@ -61,6 +61,7 @@ class Pinning:
     jitter: float = 0.0  # relative noise on each pinned value
     seed: int = 0
     blanks_padding: bool = False  # padded rows are pinned to zero
+    keeps_nonfinite: bool = False  # an inf or NaN is pinned like any other value
     selections: Selections | None = None
     focus: Focus | None = None  # attention computes only these queries
     watch: Collection[str] = ()  # modules whose operations to list
@@ -312,7 +313,8 @@ class Pins:
     ) -> torch.Tensor:
         paused, self.watcher.paused = self.watcher.paused, True
         value = recorded.to(dtype)
-        if record.is_float and not math.isfinite(value.sum(dtype=torch.float32)):
+        is_cleaned = record.is_float and not self.asked.keeps_nonfinite
+        if is_cleaned and not math.isfinite(value.sum(dtype=torch.float32)):
             # Go on with what the value should have been, or else with zero: NaN would spread
             # through the attention to every token, those of padded rows included.
             own = torch.zeros_like(value) if computed is None else computed.cpu()

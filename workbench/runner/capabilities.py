@@ -18,6 +18,7 @@ _CHOICES = {
     "tp": ("1", "2", "3", "4", "8"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e5m2"),
     "device": ("auto", "cpu", "cuda"),
+    "compile": ("auto", "on", "off"),
 }
 
 
@@ -41,6 +42,8 @@ class Capabilities:
             return "not installed: run `make engines`"
         if reason := spec_of(config).refuses(key, value, on_gpu):
             return reason
+        if (key, value) == ("compile", "on") and not spec_of(config).compiles:
+            return f"{config.engine} takes no compile="
         if key == "tp" and on_gpu and int(value) > len(self.gpus):
             return f"needs {value} GPUs"
         if (key, value) == ("attention", "flash_attention_2") and not find_spec("flash_attn"):

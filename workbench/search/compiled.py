@@ -83,7 +83,7 @@ def _with_its_trigger(case: Investigation, first: Finding, rejudge: Rejudge) -> 
         return replace(case, evidence=evidence)
     is_alike = eager.evidence.status == case.evidence.status
     if is_alike and any(finding.side == first.side for finding in eager.evidence.findings):
-        note = f"{first.side.upper()} is wrong uncompiled too, so its modules were captured so."
+        note = f"Uncompiled, {case.seen.name(first.side)} is as wrong, so that run is shown."
         return replace(eager, evidence=replace(eager.evidence, notes=[note, *eager.evidence.notes]))
     return case
 

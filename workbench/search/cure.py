@@ -63,19 +63,19 @@ class Cure:
         if seen.a.failed or seen.b.failed:
             return "a side failed"
         if self.side.is_server:
-            return f"{self.name.upper()} is a running server, whose settings cannot be changed"
+            return f"{seen.name(self.name)} is a running server, whose settings cannot be changed"
         if self.keep_dense:
             return None
         if not (self.case.evidence.findings or seen.harmful):
             return "there is no fault to cure"
         if self.kind == "inputs":
-            return "the inputs are at fault; mend the tokenizer or the template"
+            return "the inputs are at fault; fix the tokenizer or the template"
         if any(f.code is Code.NO_ROUNDING for f in self.case.evidence.findings[:1]):
             return "the checkpoint is at fault; quantise that module again"
         if self.trace.is_translated:
-            return f"{self.name.upper()} runs code of its own; mend the module that is named"
+            return f"{seen.name(self.name)} runs code of its own; fix the module that is named"
         if self.side.trace is not None:
-            return f"{self.name.upper()} is a saved trace, which cannot be run again"
+            return f"{seen.name(self.name)} is a saved trace, which cannot be run again"
         if seen.harm is None or getattr(seen.harm, f"nonfinite_{self.other}"):
             return "the other side has no usable logits to measure a cure against"
         return None
@@ -159,6 +159,7 @@ class Cure:
         reference = self.case.reference
         folder = reference and (reference.folders["a"] or reference.folders["b"])
         can_replace = reference is not None and (self.side.module is not None or folder)
+        can_replace = can_replace and not self.side.config.transformers  # its modules would not fit
         widen = self.kind in NUMERICAL and not is_fine(roundoff(self.trace))
         trials: list[Trial] = []
         with self.side.session("cure", self._replacements) as session:
@@ -226,7 +227,8 @@ class Cure:
             )
         if method == "replace":
             return (
-                f"for name in {names!r}:\n    model.set_submodule(name, sound.get_submodule(name))"
+                f"for name in {names!r}:\n"
+                "    model.set_submodule(name, reference.get_submodule(name))"
             )
         return f"import workbench as wb\nwb.keep_in_fp32(model, {names!r})"
 

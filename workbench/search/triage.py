@@ -16,7 +16,7 @@ from pathlib import Path
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, write_text
 from workbench.base.privacy import Scrubber
-from workbench.base.text import count, listing, printable
+from workbench.base.text import capitalised, count, listing, printable
 from workbench.config.conditions import Conditions, in_order
 from workbench.config.settings import COMPILED, Config
 from workbench.engines.spec import spec_of
@@ -141,7 +141,7 @@ class Search:
         if captured is None or audit is None or audit.seen.b.failed:
             crash = audit and f"capture failed ({audit.seen.b.manifest.outcome.error})"
             why = crash or f"triage stopped before it captured them, as {self._stopped()}"
-            gap = Gap("the modules of B", why, "Run `workbench audit` on this side.")
+            gap = Gap("the modules of this run", why, "Run `workbench audit` on this side.")
             return _on(with_gaps(logprobs, [gap]), run)
         changes = _differences(run.side.config, captured.side.config)
         if fault_of(logprobs) and not audit.evidence.findings:
@@ -154,7 +154,7 @@ class Search:
             why = f"only their logprobs were judged, and the modules with {quoted(changes)}"
             step = "Hooks cannot run otherwise."
             gaps = [gap for gap in logprobs.evidence.gaps if gap.matters]
-            audit = with_gaps(audit, [*gaps, Gap("B's own settings", why, step, False)])
+            audit = with_gaps(audit, [*gaps, Gap("this run's own settings", why, step, False)])
         return _on(audit, captured)
 
     def _with_trigger(self, evidence: Evidence) -> Evidence:
@@ -243,7 +243,7 @@ def _proof(config: Config, causes: Sequence[Cause], is_cured: bool) -> str:
     claim = "the output is right"
     if not is_cured:
         claim = "the smallest failing command is right; no run showed that of the whole command"
-    return f"{change[0].upper()}{change[1:]} {claim}."
+    return f"{capitalised(change)} {claim}."
 
 
 def command_of(config: Config) -> str:

@@ -12,6 +12,8 @@ from workbench.engines.sizing import size_words
 from workbench.metrics.harm import Harm
 from workbench.metrics.tolerances import COLLAPSE_KL, IMPROVED_SHARE, MOST
 
+_LONGEST_SIMPLE = 60  # characters
+
 
 @dataclass(frozen=True)
 class Drop:
@@ -122,14 +124,23 @@ class Trial:
         return "partial cure" if self.partial else "cure" if self.cured else "no cure"
 
     @property
+    def is_simple(self) -> bool:
+        """Whether a reader takes in the setting at a glance."""
+        return bool(self.settings) and len(self.typed) <= _LONGEST_SIMPLE
+
+    @property
     def rank(self) -> tuple[bool, bool, bool, bool, int]:
-        """The best comes first, and of equals the simplest to make."""
-        return not self.cured, not self.helps, self.partial, not self.settings, len(self.typed)
+        """Of those that remove the fault, the simplest to make comes first."""
+        return not self.cured, not self.helps, not self.is_simple, self.partial, len(self.typed)
 
     @property
     def typed(self) -> str:
         """The change as one types it in a side, where it can be typed."""
         return join_pairs(self.settings) or self.change
+
+    @property
+    def title(self) -> str:
+        return self.typed if self.is_simple else self.change
 
 
 def _harm_words(harm: Harm | None) -> str:
@@ -153,6 +164,10 @@ class CureSearch:
         return [trial for trial in self.trials if trial.cured]
 
     @property
+    def ranked(self) -> list[Trial]:
+        return sorted(self.trials, key=lambda trial: trial.rank)
+
+    @property
     def keep_dense(self) -> list[str]:
         """For a quantisation: the modules to leave unquantised. Empty if no set helped."""
         return [name for t in self.trials if t.kept and t.helps for name in t.kept.modules]
@@ -161,6 +176,8 @@ class CureSearch:
     def overview(self) -> str:
         if self.obstacle:
             return f"No cure was sought: {self.obstacle}."
+        if not (self.trials or self.untried):
+            return "No setting is known that could cure this, so none was tried."
         kinds = Counter(trial.outcome for trial in self.trials if trial.helps)
         found = listing(count(n, kind) for kind, n in sorted(kinds.items())) or "no cure"
         found += ", but no cure," if kinds and not self.cures else ""
@@ -180,8 +197,8 @@ class CureSearch:
 
     def __repr__(self) -> str:
         lines = [self.overview]
-        for trial in self.trials:
-            lines += [f"{trial.outcome.capitalize()}: {trial.typed}"]
+        for trial in self.ranked:
+            lines += [f"{trial.outcome.capitalize()}: {trial.title}"]
             told = trial.kept.sentences() if trial.kept and not trial.error else None
             lines += [f"  {line}" for line in told or [self.effect(trial)]]
             if trial.helps and trial.recipe:

@@ -322,6 +322,7 @@ class Detail:
     unapplied: dict[str, str] = field(default_factory=dict)  # settings with no effect, and why
     interventions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     gaps: tuple[tuple[str, str, str], ...] = ()  # that the engine met: what, why and the next step
+    left_out: tuple[tuple[str, str], ...] = ()  # what is not recorded, and what would record it
     compiled: bool = False  # of compiled code, only the matmuls were recorded
     # In tokens, as the engine tells them: the longest `context`, and where else it cuts a text.
     limits: dict[str, int] = field(default_factory=dict)

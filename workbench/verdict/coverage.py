@@ -36,11 +36,11 @@ def checks_of(checked: Checked) -> list[Check]:
     compared = "token ids and settings" if has_ids else "settings"
     measured = "from the logits" if seen.harm else "the sides have no logits in common"
     measured = "from the model's own output" if seen.harm and not seen.b.generates else measured
-    matched = f"{len(seen.matched)} of {count(len(seen.sites), 'site')} matched"
+    matched = f"{len(seen.matched)} of {count(len(seen.sites), 'module')} compared"
     checks = [
         Check("Same question", True, f"{compared} compared; {differing}"),
         Check("Same tokens", bool(seen.alignment.tokens), f"{tokens} compared"),
-        Check("Harm", seen.harm is not None, measured),
+        Check("Output quality", seen.harm is not None, measured),
         *[Check("Divergence", bool(seen.matched), matched)] * (not seen.has_logprobs),
         *_replays(replayed),
         *checked.unfinished,
@@ -86,9 +86,9 @@ def checks_of(checked: Checked) -> list[Check]:
 
 def _replays(replayed: Replayed) -> Iterator[Check]:
     if replayed.reference is None and replayed.obstacles["b"] is not ONLY_LOGPROBS:
-        yield Check("Pinned replay", False, replayed.obstacles["b"].why)
+        yield Check("Replay", False, replayed.obstacles["b"].why)
     for side, trace in replayed.seen.traces.items() if replayed.reference else ():
-        name, obstacle = f"Pinned replay of {side.upper()}", replayed.obstacles.get(side)
+        name, obstacle = f"Replay of {side.upper()}", replayed.obstacles.get(side)
         if obstacle and obstacle is not ONLY_LOGPROBS:
             yield Check(name, False, obstacle.why)
         elif side in replayed.judged:
@@ -120,9 +120,10 @@ def how_to_separate(seen: Observation) -> str | None:
     """Where several settings differ, the run that would tell which one matters."""
     causes = differing_causes(seen.settings)
     is_converted = runs_gguf(seen.a) != runs_gguf(seen.b)  # neither runs the other's file
-    if len(causes) < 2 or seen.has_logprobs or is_converted:
+    if len(causes) < 2 or seen.has_logprobs or is_converted or seen.is_audit:
         return None
-    step = separating_run(seen.settings, causes)
+    can_run = all(x.temporary and not x.manifest.model.live for x in seen.traces.values())
+    step = separating_run(seen.settings, causes, can_run)
     return f"The sides differ in more than one setting ({listing(causes)}). {step}"
 
 
@@ -136,7 +137,7 @@ def notes_of(checked: Checked) -> list[str]:
         )
     for side, trace in seen.traces.items():
         if changed := [f"{k}: {v}" for k, v in trace.manifest.detail.overrides.items()]:
-            notes.append(f"Capture overrode in {side.upper()}: {'; '.join(changed)}.")
+            notes.append(f"To record {seen.name(side)}, this was changed: {'; '.join(changed)}.")
     if seen.has_logprobs:  # a server's repeats have no counterpart in a saved trace
         shared = min(len(trace.manifest.sequences) for trace in seen.traces.values())
         parted = {prompt: at for prompt, at in parted.items() if prompt < shared}
@@ -151,7 +152,7 @@ def notes_of(checked: Checked) -> list[str]:
         if leaps and not any(
             (f.side, f.module) == (side, leaps[0].module) for f in checked.findings
         ):
-            notes.append(f"In {side.upper()}, {_noise(leaps[0])}, within rounding.")
+            notes.append(f"In {seen.name(side)}, {_noise(leaps[0])}, within rounding.")
     errors = [f.error for f in checked.findings if f.error and not f.birth]
     logits = seen.divergences.get(ROOT)
     cancel = len(errors) > 1 and logits and min(errors) > t.CANCELS * logits.median
@@ -164,19 +165,19 @@ def notes_of(checked: Checked) -> list[str]:
 
 
 def _conventions(checked: Checked) -> list[str]:
-    notes = []
+    notes, name = [], checked.replayed.seen.name
     for side, (judged, *_) in checked.replayed.judged.items():
         if judged.conventions:
             modules = listing((module_name(m) for c in judged.conventions for m in c.modules), 4)
             spans = listing((module_name(c.span) for c in judged.conventions), 3)
             notes.append(
-                f"{_CONVENTION}: {side.upper()} differs from the reference at {modules}, "
+                f"{_CONVENTION}: {name(side)} differs from the reference at {modules}, "
                 f"and that cancels within {spans}."
             )
         is_shifted = any(errors.shifted for errors in judged.errors.values())
         if is_shifted and not any(f.side == side for f in checked.findings):
             notes.append(
-                f"{_CONVENTION}: {side.upper()}'s logits differ from the reference's by "
+                f"{_CONVENTION}: {name(side)}'s logits differ from the reference's by "
                 "a constant for each token, which changes no probability."
             )
     return notes
@@ -201,6 +202,7 @@ def _reference(checked: Checked) -> list[str]:
     accused = [f for f in checked.findings if f.side == "b" and not f.doubted]
     if (
         may_share_code(reference, "a")
+        and not checked.replayed.seen.is_audit
         and not may_share_code(reference, "b")
         and any(rests_on_model_code(reference, f) for f in accused)
     ):

@@ -44,6 +44,7 @@ class Evidence:
     scored: Mapping[SideName, Scored] = field(default_factory=dict)  # sides with only logprobs
     trigger: tuple[str, ...] = ()
     trigger_sentence: str | None = None  # what a triage's runs show, in words
+    checkpoint_errors: Sequence[str] = ()  # that `check` found
     # What explaining adds.
     overflows: Sequence[Operation] = ()  # the worst in each module
     operations: Sequence[Operation] = ()  # of the culprit
@@ -91,7 +92,7 @@ def weigh(checked: Checked) -> Evidence:
 def with_checkpoint_errors(evidence: Evidence, errors: Sequence[str]) -> Evidence:
     """`errors` are what `check` found. The prompts may not have reached them."""
     gaps = list(evidence.gaps)
-    if errors:
+    if errors and evidence.status != "failed":  # or else the summary has the first
         why = f"it has {count(len(errors), 'error')}, such as this: {errors[0].rstrip('.')}"
         gaps.insert(0, Gap("the checkpoint", why, "Run `workbench check` for all of them."))
     was = evidence.status
@@ -99,6 +100,7 @@ def with_checkpoint_errors(evidence: Evidence, errors: Sequence[str]) -> Evidenc
         evidence,
         status=decide(was == "failed", evidence.findings, was == "collapse", gaps),
         gaps=gaps,
+        checkpoint_errors=errors,
         checks=[Check("The checkpoint", True, count(len(errors), "error")), *evidence.checks],
     )
 

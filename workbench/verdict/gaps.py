@@ -38,9 +38,9 @@ def find_gaps(checked: Checked, results: Results) -> list[Gap]:
         gaps += [
             *_without_hooks(seen, checked, side),
             *_settings(seen, side),
-            *_unread(trace, side),
-            *_spans(trace, side),
-            *_unseen_ids(trace, side),
+            *_unread(trace, seen.name(side)),
+            *_spans(trace, seen.name(side)),
+            *_unseen_ids(trace, seen.name(side)),
         ]
     gaps += [*_tokens(seen, checked), *_end_to_end(seen, checked), *_unhooked(seen, checked)]
     gaps += _modules(checked, results)
@@ -58,7 +58,9 @@ def _generation(seen: Observation) -> Iterator[Gap]:
         names = ["eos_token_id"] if all_ends and own and own[0] not in all_ends else []
     if a is not None and b is not None and names:
         values = [
-            f"{name} is {_shown(a.get(name))} in A and {_shown(b.get(name))} in B" for name in names
+            f"{name} is {_shown(a.get(name))} in {seen.name('a')} and "
+            f"{_shown(b.get(name))} in {seen.name('b')}"
+            for name in names
         ]
         why = (
             f"{listing(values, 4)}, so their own generate can give other text; capture decodes "
@@ -113,9 +115,9 @@ def _overrides(checked: Checked) -> Iterator[Gap]:
     reference = checked.replayed.reference
     is_audit = reference is not None and reference.sides["a"].is_reference
     for one in overridden_keys(reference) if reference and is_audit else ():
-        why = f"B ran with {_shown(one.b)} where the checkpoint says {_shown(one.a)}, and the "
-        step = "Compare B with a side that does not override it."
-        yield Gap(one.key, f"{why}reference took B's value", step)
+        why = f"it ran with {_shown(one.b)} where the checkpoint says {_shown(one.a)}, and the "
+        step = "Compare it with a side that does not override it."
+        yield Gap(one.key, f"{why}reference took its value", step)
 
 
 def _integer_results(seen: Observation) -> Iterator[Gap]:
@@ -156,7 +158,7 @@ def _without_hooks(seen: Observation, checked: Checked, side: SideName) -> Itera
             if len(manifest.sequences) > 1 and any(fit.mixes_rows for fit in fits.values()):
                 step = "Its kernels round a whole batch's inputs together, so give it one prompt."
             yield Gap(
-                f"{side.upper()} under its own settings",
+                f"{seen.name(side)} under its own settings",
                 f"for prompt {index} it gives {size} the recorded run's, so the recorded run does "
                 f"not show the fault (to record it, this changed: {changed})",
                 step,
@@ -169,27 +171,24 @@ def _settings(seen: Observation, side: SideName) -> Iterator[Gap]:
     own, other = (seen.traces[s].manifest for s in (side, other_side(side)))
     for name, why in own.detail.unapplied.items():
         yield Gap(
-            f"{name} in {side.upper()}", why, "Compare the engine's own text with and without it."
+            f"{name} in {seen.name(side)}",
+            why,
+            "Compare the engine's own text with and without it.",
         )
     images = {manifest.requested.get("image") for manifest in (own, other)}
     if side == "b" and len(images - {None}) == 2:
         step = "Run each image's server, and give it as endpoint=URL."
         yield Gap("the difference between the two images", "no container was started", step)
     for subject, why, step in own.detail.gaps:
-        yield Gap(f"{subject} of {side.upper()}", why, step)
+        yield Gap(f"{subject} of {seen.name(side)}", why, step)
     if TRAINING_MODE in own.detail.overrides and TRAINING_MODE not in other.detail.overrides:
         why = "its dropout is on, and capture switched that off"
-        yield Gap(f"{side.upper()}'s {TRAINING_MODE}", why, "Call model.eval().")
-    for label in own.labels:
-        if label.startswith("partial: "):  # the one-file recorder's
-            why, step = (
-                label.removeprefix("partial: "),
-                "Record a greedy generate, from an empty cache.",
-            )
-            yield Gap(f"part of {side.upper()}'s run", why, step, matters=False)
+        yield Gap(f"{seen.name(side)}'s {TRAINING_MODE}", why, "Call model.eval().")
+    for why, step in own.detail.left_out:
+        yield Gap(f"a part of {seen.name(side)}", why, step, matters=False)
 
 
-def _unread(trace: Trace, side: SideName) -> Iterator[Gap]:
+def _unread(trace: Trace, side: str) -> Iterator[Gap]:
     """A spare head does no harm. A tensor of a module that ran, or of its stack, may."""
     names = trace.manifest.model.unread_weights
     stacks = {module.stack for module in trace.modules.values()} - {None}
@@ -198,19 +197,18 @@ def _unread(trace: Trace, side: SideName) -> Iterator[Gap]:
     near = [n for n in names if block_of(n)[0] in stacks or n.rpartition(".")[0] in ran]
     if names:
         yield Gap(
-            f"{count(len(names), 'tensor')} of {side.upper()}'s checkpoint "
-            f"({listing(near or names, 3)})",
+            f"{count(len(names), 'tensor')} of {side}'s checkpoint ({listing(near or names, 3)})",
             "the loader did not read them",
             "Run `workbench check`, and see that config.json describes these weights.",
             matters=bool(near),
         )
 
 
-def _spans(trace: Trace, side: SideName) -> Iterator[Gap]:
+def _spans(trace: Trace, side: str) -> Iterator[Gap]:
     """The end-to-end check shows that what a span hides did not change this output."""
     if trace.manifest.detail.compiled:
         yield Gap(
-            f"small faults between two linears of {side.upper()}",
+            f"small faults between two linears of {side}",
             "it was recorded compiled, which shows only each linear's input and output",
             "Capture it with compile=off to see every module.",
             matters=False,
@@ -218,14 +216,14 @@ def _spans(trace: Trace, side: SideName) -> Iterator[Gap]:
         )
 
 
-def _unseen_ids(trace: Trace, side: SideName) -> Iterator[Gap]:
+def _unseen_ids(trace: Trace, side: str) -> Iterator[Gap]:
     """The server was sent the checkpoint's ids, and may make others of the same prompt."""
     sequences = [s for s in trace.manifest.sequences if s.own_count is not None]
     if sequences:
         is_counted = all(s.own_count for s in sequences)
         is_chat = any(not isinstance(s.prompt, str) for s in sequences)
         yield Gap(
-            f"the {'chat template' if is_chat else 'tokenizer'} of {side.upper()}",
+            f"the {'chat template' if is_chat else 'tokenizer'} of {side}",
             "the server gives only the number of a prompt's tokens"
             if is_counted
             else "the server gives neither a prompt's token ids nor their number",
@@ -263,7 +261,7 @@ def _end_to_end(seen: Observation, checked: Checked) -> Iterator[Gap]:
         if not drift.adds_up:
             own, expected = drift.own, drift.expected
             yield Gap(
-                f"{side.upper()}'s divergence",
+                f"{seen.name(side)}'s divergence",
                 f"no one module is wrong, yet its logits are {percent(own.median)} off for "
                 "the median "
                 f"token and {percent(own.worst)} for the worst, where rounding gives "
@@ -273,7 +271,7 @@ def _end_to_end(seen: Observation, checked: Checked) -> Iterator[Gap]:
     for side in checked.unsteady:
         why = "they differ from the first by more than rounding, and have no replay"
         yield Gap(
-            f"{side.upper()}'s later runs",
+            f"{seen.name(side)}'s later runs",
             why,
             "Repeat this at the full level, with the checkpoint.",
         )
@@ -285,12 +283,14 @@ def _unhooked(seen: Observation, checked: Checked) -> Iterator[Gap]:
     """Logprobs that are within their tolerance show that no module changed this output by more."""
     for side, scored in checked.scored.items():
         for subject, why, advice in scored.gaps:
-            yield Gap(f"{subject} of {side.upper()}", why, advice)
+            yield Gap(f"{subject} of {seen.name(side)}", why, advice)
         manifest = seen.traces[side].manifest
         step = manifest.detail.next_step or "Capture it with hooks."
         if scored.trigger and "endpoint" in manifest.requested:  # the step ends in its pairs
             step += f",conditions={'+'.join(scored.trigger)}"
-        yield Gap(f"the modules of {side.upper()}", "only logprobs were seen", step, matters=False)
+        yield Gap(
+            f"the modules of {seen.name(side)}", "only logprobs were seen", step, matters=False
+        )
 
 
 def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
@@ -308,7 +308,7 @@ def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
         for words, members in names.items():
             groups.setdefault((*words, tuple(members)), []).append(side)
     for (why, next_step, modules), sides in groups.items():
-        owners = listing(side.upper() for side in sides)
+        owners = listing(seen.name(side) for side in sides)
         subject = f"{count(len(modules), 'module')} of {owners}"
         subject += f" ({listing(map(module_name, modules), 3)})"
         if all(len(seen.traces[side].judged) == len(modules) for side in sides):

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from workbench.base.text import count, listing, module_name, number, percent
+from workbench.base.text import capitalised, count, listing, module_name, number, percent
 from workbench.metrics.dtypes import compute_dtype
-from workbench.metrics.findings import Finding, SideName, failures_of
+from workbench.metrics.findings import Finding, failures_of
 from workbench.metrics.jumps import may_be_a_convention
 from workbench.metrics.observation import Observation
-from workbench.metrics.question import is_lossy_by_choice, runs_gguf
+from workbench.metrics.question import runs_gguf
 from workbench.metrics.tolerances import COLLAPSE_ERROR, COLLAPSE_KL
+from workbench.verdict.agreement import why_it_agrees
 from workbench.verdict.evidence import Evidence
 from workbench.verdict.rules import Gap
 from workbench.verdict.trigger import trigger_sentence
@@ -38,6 +39,20 @@ class Verdict:
     own_module: str | None = None  # what a port or a dump calls `module`
 
 
+@dataclass(frozen=True)
+class Account:
+    """The parts of a summary, in the order in which every view gives them. Any may be empty."""
+
+    what: str
+    where: str = ""
+    why: str = ""
+    reach: str = ""  # how far we looked
+
+
+def sentences(*parts: str | None) -> str:
+    return " ".join(capitalised(part.strip()) for part in parts if part)
+
+
 def place(finding: Finding) -> str:
     """' (layer 5, prompt 0, position 12, prefill)', or nothing."""
     names = ("layer", "rank", "prompt", "position")
@@ -46,9 +61,8 @@ def place(finding: Finding) -> str:
     return f" ({', '.join(parts)})" if parts else ""
 
 
-def statement(seen: Observation, finding: Finding) -> str:
-    """A finding in one or two sentences."""
-    side = finding.side.upper()
+def _where(seen: Observation, finding: Finding) -> str:
+    side = seen.name(finding.side)
     if finding.module is None:
         first = f"{side} {finding.what}."
     elif finding.doubted:
@@ -58,10 +72,13 @@ def statement(seen: Observation, finding: Finding) -> str:
         subject = f"In {side} ({compute_dtype(seen.traces[finding.side])}), "
         first = f"{subject}{module_name(finding.module)} {finding.what}{place(finding)}."
     own = own_name(seen, finding.module)
-    first += f" In the {own[0]}, that is {own[1]}." if own and own[1] != finding.module else ""
-    if not finding.why:
-        return first
-    return f"{first} {finding.why}."
+    is_other = own and own[1] != finding.module
+    return sentences(first, f"In the {own[0]}, that is {own[1]}." if own and is_other else None)
+
+
+def statement(seen: Observation, finding: Finding) -> str:
+    """A finding in one or two sentences."""
+    return _where(seen, finding) + f" {finding.why}." * bool(finding.why)
 
 
 def own_name(seen: Observation, name: str | None) -> tuple[str, str] | None:
@@ -75,15 +92,16 @@ def own_name(seen: Observation, name: str | None) -> tuple[str, str] | None:
     return None
 
 
-def _harm_sentence(seen: Observation, evidence: Evidence) -> str:
+def _output_quality(seen: Observation, evidence: Evidence) -> str:
     harm = seen.harm
     if seen.b.is_rollouts:
         return evidence.scored["b"].remarks if evidence.scored else ""
     if harm is None:
         return "The logits could not be compared."
     if harm.nonfinite:
-        side, bad = max(("A", harm.nonfinite_a), ("B", harm.nonfinite_b), key=lambda x: x[1])
+        side = seen.name("a" if harm.nonfinite_a >= harm.nonfinite_b else "b")
         output = "logits are" if harm.has_kl else "output is"
+        bad = max(harm.nonfinite_a, harm.nonfinite_b)
         return f"{side}'s {output} inf or NaN for {bad} of {count(harm.tokens, 'token')}."
     if harm.error is not None:
         size = f"{'about ' * harm.estimated}{percent(harm.error)}"
@@ -92,7 +110,7 @@ def _harm_sentence(seen: Observation, evidence: Evidence) -> str:
         return f"The outputs are {size} apart."
     text = "the same" if harm.same_text else "different"
     if harm.looping_a != harm.looping_b:
-        text = f"looping in {'A' if harm.looping_a else 'B'}"
+        text = f"looping in {seen.name('a' if harm.looping_a else 'b')}"
     ending = f", and the generated text is {text}" if seen.b.manifest.detail.new_tokens else ""
     kl = f"{'at least ' * harm.estimated}{number(harm.kl)}"
     if harm.kl <= COLLAPSE_KL < harm.kl_worst:
@@ -101,32 +119,38 @@ def _harm_sentence(seen: Observation, evidence: Evidence) -> str:
     return f"Mean KL is {kl}, {percent(harm.top1)} of top {tops} agree{ending}."
 
 
-def _about(finding: Finding, status: str, summary: str, side: str | None) -> Verdict:
+def _about(finding: Finding, status: str, side: str | None) -> Verdict:
     f = finding
     return Verdict(
-        status, summary, side, f.module, f.layer, f.prompt, f.position, f.phase, f.rank, f.kind
+        status, "", side, f.module, f.layer, f.prompt, f.position, f.phase, f.rank, f.kind
     )
 
 
-def _failed(seen: Observation, sides: list[SideName]) -> Verdict:
+def _failed(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
+    sides = [side for side, trace in seen.traces.items() if trace.failed]
     trace = seen.traces[sides[0]]
     outcome, steps = trace.manifest.outcome, trace.manifest.steps
     module = trace.modules.get(outcome.module) if outcome.module is not None else None
     step = outcome.step if outcome.step is not None else len(steps) - 1
     phase = steps[step].streams["decoder"].phase[0] if 0 <= step < len(steps) else None
-    sentences = []
+    what, where, why = [], [], []
     for side in sides:
-        its = seen.traces[side].manifest.outcome
-        where = f" in {module_name(its.module)}" if its.module is not None else ""
-        where += f" on rank {its.rank}" if its.rank is not None else ""
-        verb = "did not load" if its.stage == "load" else "stopped while running"
-        sentences.append(f"{side.upper()} {verb}{where}: {str(its.error).rstrip('.!')}.")
+        its, name = seen.traces[side].manifest.outcome, seen.name(side)
+        at = f" in {module_name(its.module)}" if its.module is not None else ""
+        at += f" on rank {its.rank}" if its.rank is not None else ""
+        what.append(f"{name} {'did not load' if its.stage == 'load' else 'stopped while running'}.")
+        where += [f"{name if sides[1:] else 'it'} failed{at}."] * bool(at)
+        why.append(f"In {name}: " * len(sides[1:]) + f"{str(its.error).rstrip('.!')}.")
+    why += [
+        f"`workbench check` finds this: {e.rstrip('.')}." for e in evidence.checkpoint_errors[:1]
+    ]
+    reach = ""
     if trace.sites:
         last = module_name(trace.records()[-1].module)
-        sentences.append(f"Its trace keeps {count(len(trace.sites), 'site')}, up to {last}.")
-    return Verdict(
+        reach = f"Its trace keeps {count(len(trace.sites), 'module')}, up to {last}."
+    verdict = Verdict(
         "failed",
-        " ".join(sentences),
+        "",
         "both" if len(sides) > 1 else sides[0],
         outcome.module,
         module.layer if module else None,
@@ -134,6 +158,7 @@ def _failed(seen: Observation, sides: list[SideName]) -> Verdict:
         rank=outcome.rank,
         kind=outcome.stage or "runtime",
     )
+    return verdict, Account(sentences(*what), sentences(*where), " ".join(why), reach)
 
 
 def _failing_prompts(seen: Observation, evidence: Evidence) -> str:
@@ -142,12 +167,12 @@ def _failing_prompts(seen: Observation, evidence: Evidence) -> str:
     if len(failing) < 2 or seen.has_logprobs:
         return ""
     if len(failing) == total:
-        return f" All {total:,} prompts go wrong."
+        return f"{'Both' if total == 2 else f'All {total:,}'} prompts go wrong."
     numbers = listing([failure.prompt for failure in failing], 5)
-    return f" Of {total:,} prompts, {len(failing):,} go wrong ({numbers})."
+    return f"Of {total:,} prompts, {len(failing):,} go wrong ({numbers})."
 
 
-def _defect(seen: Observation, evidence: Evidence) -> Verdict:
+def _defect(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
     first = evidence.findings[0]
     alike = (
         f
@@ -155,96 +180,72 @@ def _defect(seen: Observation, evidence: Evidence) -> Verdict:
         if not f.doubted and (f.kind == "inputs") == (first.kind == "inputs")
     )
     side = None if first.doubted else "both" if len({f.side for f in alike}) > 1 else first.side
-    summary = statement(seen, first)
-    if first.kind != "inputs":
-        summary += f"{_failing_prompts(seen, evidence)} {_harm_sentence(seen, evidence)}"
-    elif side == "both":
-        summary += " Mend that first: neither side is answering the question that was asked."
+    if first.kind == "inputs":
+        what = "The two sides are not answering the same question."
+        what = "Neither side is answering the question that was asked." if side == "both" else what
+        what = "The model is not given what was asked." if seen.is_audit else what
     else:
-        summary += " Mend that first: the two are not answering the same question."
-    return _about(first, evidence.status, summary, side)
+        opening = "There is a real fault, though the output survives it here."
+        opening = "The output is ruined." if evidence.status == "collapse" else opening
+        what = sentences(opening, _output_quality(seen, evidence), _failing_prompts(seen, evidence))
+    why = f"{first.why}." * bool(first.why)
+    account = Account(what, _where(seen, first), why, _reach(seen, evidence))
+    return _about(first, evidence.status, side), account
 
 
 def _not_covered(gaps: Sequence[Gap]) -> str:
-    sentences = [f" Not covered: {gap}" for gap in gaps[:_MOST_GAPS]]
+    parts = [f"Not covered: {gap}" for gap in gaps[:_MOST_GAPS]]
     if len(gaps) > _MOST_GAPS:
-        sentences.append(f" See {count(len(gaps) - _MOST_GAPS, 'more gap')}.")
-    return "".join(sentences)
+        parts.append(f"See {count(len(gaps) - _MOST_GAPS, 'more gap')}.")
+    return sentences(*parts)
 
 
-def _unproved(seen: Observation, evidence: Evidence) -> Verdict:
+def _unproved(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
     status, suspect = evidence.status, evidence.suspect
     opening = "No fault was proved, and agreement was not proved either."
     if status == "collapse":
         opening = "The outputs are far apart, and no module could be proved to be the cause."
-    look = f" Look first at {module_name(suspect.module or '')}{place(suspect)}." if suspect else ""
+    look = f"Look first at {module_name(suspect.module or '')}{place(suspect)}." if suspect else ""
     if look and evidence.closer_look:
         look = f"{look[:-1]}: capture with --only-layers {evidence.closer_look} for a replay."
     gaps = _not_covered([gap for gap in evidence.gaps if gap.matters])
-    summary = f"{opening}{gaps}{look} {_harm_sentence(seen, evidence)}"
-    summary += f" {_reach(seen, evidence)}" if status == "inconclusive" and seen.harm else ""
+    what = sentences(opening, _output_quality(seen, evidence))
+    account = Account(what, look, gaps, _reach(seen, evidence))
     if suspect is None:
-        return Verdict(status, summary)
+        return Verdict(status, ""), account
     side = suspect.side if status == "collapse" and not may_be_a_convention(seen) else None
-    return _about(suspect.replace(kind=None), status, summary, side)
+    return _about(suspect.replace(kind=None), status, side), account
 
 
 def _reach(seen: Observation, evidence: Evidence) -> str:
     if seen.b.manifest.model.output == "example":
         return "Tested on the given inputs only."
-    return f"Tested on {evidence.tested}.{evidence.tested.beyond()}"
+    return f"Tested on {evidence.tested}.{evidence.tested.beyond()}" if seen.harm else ""
 
 
-def _agreement(seen: Observation, evidence: Evidence) -> Verdict:
-    reach = _reach(seen, evidence)
-    if evidence.scored:
-        side, scored = list(evidence.scored.items())[-1]
-        opening = (
-            f"Only {side.upper()}'s logprobs were seen, and no module. They are within "
-            f"{number(scored.worst)} nats of {scored.against}, where {scored.rounding} allows "
-            f"{number(scored.allowed)}."
-        )
-        gaps = _not_covered(evidence.gaps)
-        return Verdict(evidence.status, f"{opening} {reach} {_harm_sentence(seen, evidence)}{gaps}")
-    module, worst = max(seen.matched, key=lambda pair: pair[1].worst)
-    sites = count(len(seen.matched), "site")
-    size = f"{'about ' * seen.estimated}{percent(worst.worst)}"
-    largest = f" The largest divergence is {size}, at {module_name(module.name)}."
-    if worst.worst == 0:
-        opening, largest = f"A and B are identical at all {sites}.", ""
-    elif evidence.complete:
-        causes = ["Rounding"]
-        causes += ["the declared quantisation"] * is_lossy_by_choice(seen.a, seen.b)
-        causes += ["a convention"] * evidence.has_convention
-        verb = "explain" if len(causes) > 1 else "explains"
-        opening = (
-            f"{listing(causes)} {verb} every difference: on its own input, no module of either "
-            "side is wrong."
-        )
-    else:
-        opening = (
-            f"A and B stay within rounding of each other at all {sites}, so a fault could be no "
-            "larger than that."
-        )
-    gaps = _not_covered(evidence.gaps)
-    return Verdict(
-        evidence.status, f"{opening} {reach}{largest} {_harm_sentence(seen, evidence)}{gaps}"
+def _agreement(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
+    what = sentences("No fault was found.", _output_quality(seen, evidence))
+    reach = sentences(_reach(seen, evidence), _not_covered(evidence.gaps))
+    why = sentences(*why_it_agrees(seen, evidence))
+    return Verdict(evidence.status, ""), Account(what, "", why, reach)
+
+
+def describe(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
+    tell = {"failed": _failed, "agree": _agreement}.get(evidence.status)
+    verdict, account = (tell or (_defect if evidence.findings else _unproved))(seen, evidence)
+    account = replace(
+        account, why=" ".join(filter(None, [account.why, trigger_sentence(evidence)]))
     )
-
-
-def describe(seen: Observation, evidence: Evidence) -> Verdict:
-    if evidence.status == "failed":
-        verdict = _failed(seen, [side for side, trace in seen.traces.items() if trace.failed])
-    elif evidence.status == "agree":
-        verdict = _agreement(seen, evidence)
-    else:
-        verdict = _defect(seen, evidence) if evidence.findings else _unproved(seen, evidence)
     labels = (
-        f"{side.upper()}: {label}"
+        label if seen.is_audit and side == "b" else f"{seen.name(side)}: {label}"
         for side, trace in seen.traces.items()
         for label in trace.manifest.labels
     )
-    summary = " ".join(filter(None, [verdict.summary, trigger_sentence(evidence)]))
     own = own_name(seen, verdict.module)
-    verdict = replace(verdict, own_module=own and own[1])
-    return replace(verdict, summary=summary, labels=tuple(labels), trigger=evidence.trigger)
+    return replace(
+        verdict,
+        summary=" ".join(filter(None, vars(account).values())),
+        labels=tuple(labels),
+        trigger=evidence.trigger,
+        own_module=own and own[1],
+    ), account

@@ -16,7 +16,7 @@ _WORDS: dict[Reason, tuple[str, str]] = {
     ),
     Reason.MIXED_RANKS: (
         "they mix the work of ranks that no longer agree",
-        "Mend the fault before them, and run again.",
+        "Fix the fault before them, and run again.",
     ),
     Reason.UNMODELLED_CACHE: (
         "they differ from the reference, which cannot model a KV cache in this dtype",
@@ -45,7 +45,7 @@ _WORDS: dict[Reason, tuple[str, str]] = {
     ),
     Reason.AFTER_A_COMPILED_FAULT: (
         "they read the residual stream after a fault, and compiled code does not show that stream",
-        "Mend the first fault, and run again.",
+        "Fix the first fault, and run again.",
     ),
     Reason.MAY_CANCEL: (
         "they differ from the reference, and the test of whether that cancels did not run",
@@ -67,10 +67,10 @@ _WORDS: dict[Reason, tuple[str, str]] = {
         "it chooses other experts, and its selection scores could not be seen",
         "Look at it with result.inside().",
     ),
-    Reason.NONFINITE_INPUT: ("an inf or NaN reached them", "Mend that, and run again."),
+    Reason.NONFINITE_INPUT: ("an inf or NaN reached them", "Fix that, and run again."),
     Reason.INSIDE_A_FAULT: (
         "they lie inside a module that is at fault",
-        "Mend that module, and run again.",
+        "Fix that module, and run again.",
     ),
     Reason.NO_COUNTERPART: (
         "the reference has no output of that shape",

@@ -15,7 +15,7 @@ from workbench.metrics.observation import Observation, Site
 from workbench.search.triage import Triage
 from workbench.search.trials import CureSearch
 from workbench.verdict.evidence import Evidence
-from workbench.verdict.summary import Verdict, describe
+from workbench.verdict.summary import Account, Verdict, describe
 from workbench.views.command import Repeat
 
 Row = dict[str, str | int | float | None]  # docs/verdicts.md lists the columns
@@ -30,10 +30,19 @@ class Comparison:
     probe: Probe | None = None  # gives the order of heads in a fused projection
     lens: Sequence[Reading] = ()
     triage: Triage | None = None
+    cure_obstacle: str | None = None  # why no cure can be sought
 
     @cached_property
-    def verdict(self) -> Verdict:
+    def _described(self) -> tuple[Verdict, Account]:
         return describe(self.seen, self.evidence)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self._described[0]
+
+    @property
+    def account(self) -> Account:
+        return self._described[1]
 
     @property
     def only_logprobs(self) -> bool:

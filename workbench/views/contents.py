@@ -38,6 +38,10 @@ class Served:
 @dataclass(frozen=True)
 class Contents:
     verdict: Verdict
+    headline: str
+    account: Sequence[tuple[str, str]]
+    called: Mapping[SideName, str]  # in a sentence
+    is_audit: bool
     tested: Tested
     model: str
     sides: Mapping[SideName, str]
@@ -78,6 +82,10 @@ def contents(comparison: Comparison) -> Contents:
     has_modules = not (comparison.only_logprobs or not_comparable(comparison))
     return Contents(
         verdict=comparison.verdict,
+        headline=wording.headline(comparison.verdict, seen.is_audit),
+        account=wording.account(comparison),
+        called={side: seen.name(side) for side in seen.traces},
+        is_audit=seen.is_audit,
         tested=evidence.tested,
         model=seen.a.manifest.model.name or seen.b.manifest.model.name or "a live module",
         sides={side: wording.side_name(comparison, side) for side in seen.traces},

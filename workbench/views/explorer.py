@@ -190,7 +190,7 @@ class Explorer:
         overflows = {op.module: op for op in evidence.overflows}
         modules = []
         for index, column in enumerate(self.layers):
-            for name in column.names:
+            for name, site in zip(column.names, column.sites):
                 row, op = rows[name], overflows.get(name)
                 own: Data = {"name": module_name(name), "layer": index, "finding": found.get(name)}
                 for side in SIDES:
@@ -200,7 +200,12 @@ class Explorer:
                         evidence.results[side][name].reason,
                         evidence.obstacles.get(side),
                     )
-                    own[side].append(words_for(reason, obstacle)[0])
+                    extent = getattr(site, side)
+                    own[side] += [
+                        words_for(reason, obstacle)[0],
+                        extent and len(extent.bad_padding),
+                    ]
+                own["patches"] = any(r.on_patches for r in self.seen.b.sites.get(name, ())[:1])
                 sizes = [row["error"], row["median_error"], row["quantization_cost"]]
                 inner = op and [op.code, op.true_max_abs, op.dtype]
                 modules.append({**own, "sizes": sizes, "overflow": inner})

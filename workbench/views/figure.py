@@ -278,7 +278,7 @@ def _harm(axes: Axes, comparison: Comparison) -> None:
     size = math.ceil(len(seen.kl) / _MOST_POINTS)
     starts = np.arange(0, len(seen.kl), size)
     kl = np.fmax.reduceat(seen.kl, starts)
-    title = f"Harm: {wording.kl_name(comparison)}{' (a lower bound)' * seen.estimated}"
+    title = f"Output quality: {wording.kl_name(comparison)}{' (a lower bound)' * seen.estimated}"
     title += f", the worst of each {size}" * (size > 1)
     bad = np.isinf(kl).tolist()
     floor = log_panel(axes, title, [*kl.clip(min=1e-5), 1e-3, 1], any(bad))
@@ -379,7 +379,7 @@ def _draw_logprobs(comparison: Comparison, title: Sequence[str]) -> Figure:
 def draw(comparison: Comparison, headline: bool = True) -> Figure:
     """A page that has the `headline` already leaves it out. What was planted or emulated shows."""
     seen, verdict = comparison.seen, comparison.verdict
-    title = [wording.headline(verdict)] * headline + [*verdict.labels]
+    title = [wording.headline(verdict, seen.is_audit)] * headline + [*verdict.labels]
     with styled():
         if empty := not_comparable(comparison):
             figure = _titled(title, 1.4)

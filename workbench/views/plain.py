@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from workbench import __version__
 from workbench.base.privacy import Scrubber
-from workbench.base.text import count, printable, strict_json
+from workbench.base.text import capitalised, count, printable, strict_json
 from workbench.metrics.dtypes import compute_dtype
-from workbench.metrics.findings import failures_of
+from workbench.metrics.findings import SIDES, Code, failures_of
 from workbench.metrics.ranges import Ranges
 from workbench.trace.reader import Trace
 from workbench.views import wording
@@ -22,36 +23,47 @@ from workbench.views.redaction import NOTICE, as_data
 _MOST_LINES = 5
 
 
+def labelled(account: Iterable[tuple[str, str]]) -> str:
+    wrapper = textwrap.TextWrapper(100, "", " " * 7, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(f"{label + ':':7}{text}") for label, text in account)
+
+
 def terminal_text(comparison: Comparison) -> str:
     verdict, evidence = comparison.verdict, comparison.evidence
-    lines = [wording.headline(comparison.verdict), ""]
-    lines += textwrap.wrap(verdict.summary, 100, break_long_words=False, break_on_hyphens=False)
+    lines = [
+        wording.headline(verdict, comparison.seen.is_audit),
+        "",
+        labelled(wording.account(comparison)),
+        "",
+    ]
+    names = {side: comparison.seen.name(side) for side in SIDES}
     lines += [f"Label: {label}" for label in verdict.labels]
     lines += ["", str(comparison.triage), ""] if str(comparison.triage or "") else []
     others = wording.other_findings(comparison)
     lines += [f"Also: {text}" for text in others[:_MOST_LINES]]
     if len(others) > _MOST_LINES:
         lines.append(f"Also: {len(others) - _MOST_LINES} more, listed in the report.")
-    figures = wording.harm_figures(comparison.seen.harm) if comparison.seen.harm else {}
+    figures = wording.quality_figures(comparison.seen.harm, names) if comparison.seen.harm else {}
     lines += [f"Perplexity: {figures['Perplexity']}."] if "Perplexity" in figures else []
     texts = wording.telling_texts(comparison) if comparison.seen.b.generates else []
     for text in texts[:_MOST_LINES]:
         under = f" ({text.under})" * bool(text.under)
         lines += ["", f"Prompt {text.index}{under}: {textwrap.shorten(repr(text.prompt), 200)}"]
-        lines += [f"  A: {text.a!r}", f"  B: {text.b!r}"]
+        lines += [f"  {capitalised(names[side])}: {getattr(text, side)!r}" for side in SIDES]
     if len(texts) > _MOST_LINES:
         lines += ["", f"The report has {count(len(texts) - _MOST_LINES, 'more prompt')}."]
     lines += ["", str(comparison.cure)] if comparison.cure else []
     extras = [f"Not covered: {gap}" for gap in evidence.gaps if str(gap) not in verdict.summary]
     extras += [f"Note: {note}" for note in wording.notes(comparison)]
-    extras += [f"Not run: {c.name} ({c.detail})" for c in evidence.checks if not c.ran]
+    unrun = (c for c in evidence.checks if not c.ran and c.code is not Code.CURE)
+    extras += [f"Not run: {c.name} ({c.detail})" for c in unrun if verdict.status != "failed"]
     lines += ["", *extras] if extras else []
-    return printable("\n".join(lines))
+    return printable(re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).rstrip())
 
 
 def capture_text(trace: Trace) -> str:
     steps = count(len(trace.manifest.steps), "step")
-    lines = [f"Wrote {trace.path}: {count(len(trace.sites), 'site')} over {steps}."]
+    lines = [f"Wrote {trace.path}: {count(len(trace.sites), 'module')} over {steps}."]
     if trace.is_logprobs:
         answers = count(len(trace.manifest.steps), "answer")
         lines = [f"Wrote {trace.path}: the logprobs of {answers}."]

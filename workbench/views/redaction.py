@@ -50,7 +50,8 @@ NOTICE = (
     "prompt, so attach neither."
 )
 _LISTED: dict[type, str] = {
-    Contents: """verdict tested model sides harm findings others unrepeatable gaps checks notes
+    Contents: """verdict headline account called is_audit
+        tested model sides harm findings others unrepeatable gaps checks notes
         overflows fp16_overflows cost logprobs only_logprobs estimated profile rows names settings
         unapplied configs quantisation outcomes repeat triage cure failures mismatch""",
     Verdict: """status summary side module layer prompt position phase rank kind labels trigger
@@ -115,10 +116,9 @@ def redacted(comparison: Comparison, pastes: Iterable[str] = ()) -> Contents:
         rows=copied([{c: row[c] for c in _COLUMNS} for row in whole.rows], _MODULE_DIGITS),
         names=copied([{c: row[c] for c in _NAME_COLUMNS} for row in whole.names]),
         profile=copied(whole.profile, _MODULE_DIGITS),
-        settings=copied([_setting(setting, quotations) for setting in whole.settings]),
         configs=_without_prose(shown.configs),
         quantisation=_without_prose(shown.quantisation),
-        cure=shown.cure and _cure(shown.cure, shown.repeat, modules, quotations),
+        cure=shown.cure and _cure(shown.cure, shown.repeat, modules),
         redacted=True,
     )
 
@@ -185,7 +185,13 @@ def _without_messages(comparison: Comparison, quotations: Quotations) -> Compari
         notes=[without_errors(note) for note in evidence.notes],
     )
     traces = {side: _trace(trace, quotations) for side, trace in seen.traces.items()}
-    return replace(comparison, seen=replace(seen, traces=traces), evidence=evidence)
+    cure = comparison.cure
+    if cure:  # the cure's sentence quotes the best trial's settings
+        trials = (replace(one, settings=quotations.pairs(one.settings)) for one in cure.trials)
+        cure = replace(cure, trials=tuple(trials))
+    settings = [_setting(setting, quotations) for setting in seen.settings]
+    seen = replace(seen, traces=traces, settings=settings)
+    return replace(comparison, seen=seen, evidence=evidence, cure=cure)
 
 
 def _trace(trace: Trace, quotations: Quotations) -> Trace:
@@ -239,23 +245,20 @@ def _triage(triage: Triage, quotations: Quotations) -> Triage:
     )
 
 
-def _cure(
-    search: CureSearch, repeat: Repeat, modules: set[str], quotations: Quotations
-) -> CureSearch:
+def _cure(search: CureSearch, repeat: Repeat, modules: set[str]) -> CureSearch:
     """A trial's own recipe may be the user's whole paste, so each is written anew."""
 
     def recipe(trial: Trial) -> str | None:
         if trial.kept:
             return as_python(trial.kept.dynamic, trial.kept.ignore)
         if trial.settings:
-            changed = repeat.with_settings(trial.side, quotations.pairs(trial.settings))
+            changed = repeat.with_settings(trial.side, trial.settings)
             return str(changed) if changed else None
         return trial.recipe if names_only_modules(trial.recipe or "", modules) else None
 
     trials = [
         replace(
             trial,
-            settings=quotations.pairs(trial.settings),
             recipe=trial.recipe and recipe(trial),
             error=trial.error and error_kind(trial.error),
         )

@@ -22,6 +22,7 @@ from workbench.views.comparison import Comparison
 from workbench.views.contents import Contents, contents
 from workbench.views.explorer import Explorer, explorer_styles, script
 from workbench.views.layers import not_comparable
+from workbench.views.plain import labelled
 from workbench.views.redaction import NOTICE
 
 
@@ -82,6 +83,7 @@ def _templates(package: str) -> jinja2.Environment:
     environment.filters.update(
         as_text=_as_text, fenced=fenced, code=code_span, module=module_name, percent=percent
     )
+    environment.filters.update(labelled=labelled)
     environment.filters.update(clip=_clipped, count_of=count, conditions=wording.conditions_name)
     return environment
 
@@ -95,11 +97,10 @@ def _context(shown: Contents) -> dict[str, object]:
     return {
         **vars(shown),
         "version": __version__,
-        "headline": wording.headline(shown.verdict),
         "notice": NOTICE if shown.redacted else None,
         "cost": sorted(shown.cost.items(), key=lambda item: -item[1]),
         "failing": shown.failures,
-        "harm": wording.harm_figures(shown.harm) if shown.harm else {},
+        "harm": wording.quality_figures(shown.harm, shown.called) if shown.harm else {},
         "failures": {s: one for s, one in shown.outcomes.items() if one.status == "failed"},
         "command": str(shown.repeat),
     }

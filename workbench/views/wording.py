@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from workbench.base.text import count, listing, module_name, number, percent
@@ -14,6 +15,7 @@ from workbench.metrics.harm import Harm
 from workbench.trace.reader import Trace
 from workbench.verdict.summary import Verdict, statement
 from workbench.views.comparison import Comparison
+from workbench.views.remedy import remedy
 
 
 @dataclass(frozen=True)
@@ -25,27 +27,59 @@ class Text:
     under: str = ""  # the serving conditions, and the earlier prompt that this repeats
 
 
-def headline(verdict: Verdict) -> str:
+_KINDS = {
+    "arithmetic": "a wrong result",
+    "weights": "wrong weights",
+    "precision": "lost precision",
+    "sharding": "wrong sharding",
+    "inputs": "wrong inputs",
+    "load": "a load error",
+    "runtime": "a crash",
+}
+
+
+def headline(verdict: Verdict, is_audit: bool = False) -> str:
     """'collapse: overflow in B at gpt_neox.layers.5.attention'."""
     if verdict.status == "agree":
         return "agree: no fault found"
     if verdict.status == "inconclusive" and verdict.module is None:
         return "inconclusive: not everything is covered"
-    side = {"a": "in A", "b": "in B", "both": "in both sides"}.get(verdict.side or "")
+    sides = {"a": "in the reference"} if is_audit else {"a": "in A", "b": "in B"}
+    sides["both"] = "in both sides"
+    kind, side = _KINDS.get(str(verdict.kind), verdict.kind), sides.get(verdict.side or "")
     where = None if verdict.module is None else f"at {module_name(verdict.module)}"
     if verdict.kind is None and where:
         return f"{verdict.status}: first suspect {where}"
-    return f"{verdict.status}: {' '.join(filter(None, (verdict.kind, side, where)))}".rstrip(": ")
+    return f"{verdict.status}: {' '.join(filter(None, (kind, side, where)))}".rstrip(": ")
+
+
+def account(comparison: Comparison) -> list[tuple[str, str]]:
+    """The summary and the cure, each part under its label."""
+    told, evidence = comparison.account, comparison.evidence
+    is_unexplained = evidence.findings and evidence.status != "failed"
+    parts = {
+        "What": told.what,
+        "Where": told.where,
+        "Why": told.why or ("No known cause fits this error." if is_unexplained else ""),
+        "Cure": remedy(comparison),
+        "Scope": told.reach,
+    }
+    return [(label, text) for label, text in parts.items() if text]
 
 
 def side_name(comparison: Comparison, side: SideName) -> str:
     """'B: float16, eager': the dtype, and whatever else differs."""
-    trace = comparison.seen.traces[side]
+    seen, title = comparison.seen, side.upper()
+    trace = seen.traces[side]
+    if seen.is_audit and side == "a":
+        return "The reference (A): the checkpoint in float32"
+    title = "This run (B)" if seen.is_audit else title
     if trace.is_rollouts:
-        return f"{side.upper()}: rollouts"
+        return f"{title}: rollouts"
     words = [compute_dtype(trace) if trace.sites else trace.manifest.requested.get("dtype", "")]
     has_loaded = all(t.manifest.outcome.stage != "load" for t in comparison.seen.traces.values())
-    for setting in comparison.seen.settings:
+    engines = {one.manifest.effective.get("engine") for one in seen.traces.values()}
+    for setting in seen.settings:
         value = getattr(setting, side)
         if not (setting.differs and value) or setting.name == "dtype":
             continue
@@ -54,17 +88,19 @@ def side_name(comparison: Comparison, side: SideName) -> str:
         elif setting.group == "in effect":
             bare = setting.name in ("attention", "engine", "kernel", "device")
             words.append(value if bare else f"{setting.name}={value}")
-    return f"{side.upper()}: {', '.join(filter(None, words))}".rstrip(": ")
+        elif setting.group == "environment" and {setting.name} == engines:
+            words.append(f"{setting.name} {value}")
+    return f"{title}: {', '.join(filter(None, words))}".rstrip(": ")
 
 
-def _generated(trace: Trace, index: int) -> str:
+def _generated(trace: Trace, index: int, as_ids: bool) -> str:
     sequences = trace.manifest.sequences
     if not trace.generates:
         return f"({trace.manifest.model.output}, and no text)"
     if index >= len(sequences) or not sequences[index].free_ids:
         return "(nothing was generated)"
     sequence = sequences[index]
-    return f"token ids {list(sequence.free_ids)}" if sequence.text is None else sequence.text
+    return f"token ids {list(sequence.free_ids)}" if as_ids else str(sequence.text)
 
 
 def texts(comparison: Comparison) -> list[Text]:
@@ -78,7 +114,12 @@ def texts(comparison: Comparison) -> list[Text]:
     for own in (trace.manifest.sequences for trace in (a, b)):
         if any(sequence.conditions for sequence in own):
             under[: len(own)] = [conditions_name(sequence.conditions) for sequence in own]
-    return [Text(i, p, _generated(a, i), _generated(b, i), under[i]) for i, p in enumerate(prompts)]
+    # Text beside ids could not be compared by eye.
+    as_ids = any(s.free_ids and s.text is None for x in (a, b) for s in x.manifest.sequences)
+    return [
+        Text(n, prompt, _generated(a, n, as_ids), _generated(b, n, as_ids), under[n])
+        for n, prompt in enumerate(prompts)
+    ]
 
 
 def conditions_name(conditions: tuple[str, ...]) -> str:
@@ -109,9 +150,9 @@ def telling_texts(comparison: Comparison) -> list[Text]:
     return sorted(every, key=lambda text: (text.index != guilty, text.a == text.b))
 
 
-def harm_figures(harm: Harm) -> dict[str, str]:
+def quality_figures(harm: Harm, names: Mapping[SideName, str]) -> dict[str, str]:
     """Those that could be measured."""
-    figures = {}
+    figures, a, b = {}, names["a"], names["b"]
     if math.isfinite(harm.kl):
         name = "Mean KL of the finite tokens" if harm.nonfinite else "Mean KL"
         figures[name] = f"{'at least ' * harm.estimated}{number(harm.kl)}"
@@ -121,10 +162,10 @@ def harm_figures(harm: Harm) -> dict[str, str]:
         figures["Mean error of the output"] = f"{'about ' * harm.estimated}{percent(harm.error)}"
     if harm.perplexity_a is not None and harm.perplexity_b is not None:
         figures["Perplexity"] = (
-            f"{number(harm.perplexity_a)} in A, {number(harm.perplexity_b)} in B"
+            f"{number(harm.perplexity_a)} in {a}, {number(harm.perplexity_b)} in {b}"
         )
     if harm.nonfinite:
-        counts = f"{harm.nonfinite_a} in A, {harm.nonfinite_b} in B, of {harm.tokens}"
+        counts = f"{harm.nonfinite_a} in {a}, {harm.nonfinite_b} in {b}, of {harm.tokens}"
         figures[f"Tokens with inf or NaN {'logits' if harm.has_kl else 'output'}"] = counts
     return figures
 
@@ -154,13 +195,19 @@ def fp16_warning(risks: dict[str, float]) -> str:
 
 def notes(comparison: Comparison) -> list[str]:
     evidence, seen = comparison.evidence, comparison.seen
-    found = [*filter(None, [evidence.separating]), *evidence.notes]
+    separating = None if evidence.status == "agree" else evidence.separating
+    found = [*filter(None, [separating]), *evidence.notes]
     if risks := fp16_risks(comparison):
         found.append(fp16_warning(risks))
-    unmatched = [module_name(site.module.name) for site in seen.sites if site.divergence is None]
+    unmatched = [site.module.name for site in seen.sites if site.divergence is None]
     is_partial = any(x.failed or x.manifest.detail.compiled for x in seen.traces.values())
     if unmatched and not (is_partial or seen.has_logprobs):
+        states = {own[name].state for own in evidence.results.values() for name in unmatched}
+        judged = " Their work was still judged, alone or within the module around them."
         found.append(
-            f"{count(len(unmatched), 'site')} could not be matched: {listing(unmatched, 4)}."
+            f"No divergence is shown for {count(len(unmatched), 'module')} that the other side "
+            f"fuses, lacks or shapes otherwise: {listing(map(module_name, unmatched), 4)}."
+            + judged
+            * ("unjudged" not in states)
         )
     return found

@@ -40,9 +40,7 @@ class CurePanel:
         else:
             cost = f"It takes at most {count(loads, 'model load')}."
             self._cost.value = note(search.overview if search else cost)
-        self._found.children = (
-            [self._row(result, trial) for trial in search.trials] if search else []
-        )
+        self._found.children = [self._row(result, t) for t in search.ranked] if search else []
 
     def _row(self, result: Result, trial: Trial) -> object:
         shown = result._comparison
@@ -51,6 +49,7 @@ class CurePanel:
             cure=shown.cure,
             trial=trial,
             guilty_prompt=shown.guilty_prompt,
+            is_audit=shown.seen.is_audit,
             in_page=True,
         )
         tooltip = (

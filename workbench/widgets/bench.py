@@ -67,7 +67,11 @@ class Bench:
             pane("style", html("style.html")),
             row(
                 button("Run", self.run, button_style="primary"),
-                button("Triage B", self.triage, tooltip="Finds the settings that B's fault needs"),
+                button(
+                    "Triage B",
+                    self.triage,
+                    tooltip="Finds what B's fault needs, or searches for a failing input",
+                ),
                 column(self._headline, self._stale, self.jobs.box),
                 self.automatic,
                 name="bar",
@@ -185,7 +189,8 @@ class Bench:
         self._write_python()
         self._overview.value = shown.overview
         verdict = shown.result.verdict
-        self._headline.value = html("headline.html", verdict=verdict, headline=headline(verdict))
+        title = headline(verdict, shown.result._comparison.seen.is_audit)
+        self._headline.value = html("headline.html", verdict=verdict, headline=title)
         self._mark_stale()
         self.explorer.show(shown.explored)
         for panel in (self.cure, self.export):

@@ -12,6 +12,7 @@ from workbench.base.privacy import Scrubber
 from workbench.config.images import by_name
 from workbench.config.pairs import join_pairs
 from workbench.config.prompts import Prompts
+from workbench.config.rollouts import is_rollouts
 from workbench.config.settings import Config
 from workbench.result import Result
 from workbench.runner import cache
@@ -31,11 +32,12 @@ class Request:
 
     @property
     def function(self) -> str:
-        return "triage" if self.is_triage else "audit" if self.a is None else "compare"
+        return "triage" if self.is_triage else "audit" if len(self.sides) == 1 else "compare"
 
     @property
     def sides(self) -> list[SideLike]:
-        return [self.b] if self.a is None else [self.a, self.b]
+        """Rollouts are held against their checkpoint, whatever A is."""
+        return [self.b] if self.a is None or is_rollouts(self.b) else [self.a, self.b]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -52,7 +54,9 @@ class Request:
     def key(self) -> tuple[object, ...] | None:
         """Equal for two requests that must give the same result; None if that can't be known."""
         task = first_task(self.options.get("prompts"), self.options.get("new_tokens", 0), 1)
-        keys: list[object] = [self.function]
+        keys: list[object] = [self.function, self.model]
+        if is_rollouts(self.b):
+            return None
         for side in read_sides(self.sides, self.model):
             if side.trace is None:
                 keys.append(cache.key(side, task))

@@ -14,6 +14,7 @@ import ipywidgets
 from workbench.base.errors import UsageError
 from workbench.config.pairs import join_pairs, split_pairs
 from workbench.config.paste import rewrite
+from workbench.config.rollouts import is_rollouts
 from workbench.config.settings import Config
 from workbench.runner.capabilities import capabilities
 from workbench.runner.sides import SideLike
@@ -30,6 +31,7 @@ TOGGLES = {
     "attention": "Attention",
     "kv_cache_dtype": "KV dtype",
     "device": "Device",
+    "compile": "Compile",
 }
 SET, TRACE, PASTE = "Toggles", "Saved trace", "Pasted command"
 FLOAT32, GIVEN = "Checkpoint in fp32", "As passed in"
@@ -89,7 +91,7 @@ class SidePanel:
         sources = [SET, TRACE, PASTE, *[FLOAT32] * (not parent), *[GIVEN] * (state.source == GIVEN)]
         text = {"continuous_update": False}
         self._source = ipywidgets.Dropdown(options=sources)
-        self._more = ipywidgets.Text(placeholder="compile=inductor,layers=4,env.NAME=1", **text)
+        self._more = ipywidgets.Text(placeholder="layers=4,env.NAME=1", **text)
         self._path = ipywidgets.Text(
             placeholder="The path of a trace, or of a file of rollouts", **text
         )
@@ -214,6 +216,7 @@ class SidePanel:
         )
         about = {
             FLOAT32: "B's own checkpoint in float32, read a layer at a time.",
+            TRACE: is_rollouts(side) and "Rollouts. They are held against the checkpoint, not A.",
             PASTE: side and f"Read as {side_label(side)}",
             GIVEN: "A trace." if isinstance(side, Trace) else side_label(side),
         }

@@ -141,7 +141,7 @@ def test_a_wrong_chat_template_is_named(serve, asked, dialect):
 def test_a_template_that_cannot_be_checked_is_a_gap(serve, asked):
     result = wb.audit(serve("plain", has_chat=False).side, **{**asked, "prompts": [CHAT]})
     assert result.verdict.status == "inconclusive"
-    assert result.gaps[0].subject == "the chat template of B"
+    assert result.gaps[0].subject == "the chat template of this run"
 
 
 @pytest.mark.parametrize("replay", [True, False])
@@ -258,7 +258,10 @@ def cut_to(tokens, counted):
 )
 def test_right_logprobs_do_not_vouch_for_the_rest_of_a_reply(serve, asked, edit, subject):
     result = wb.audit(serve(edit=edit).side, **asked)
-    assert (result.verdict.status, result.gaps[0].subject) == ("inconclusive", f"{subject} of B")
+    assert (result.verdict.status, result.gaps[0].subject) == (
+        "inconclusive",
+        f"{subject} of this run",
+    )
     assert ("Lorem ipsum" in repr(result)) == (edit is other_text)
 
 

@@ -53,7 +53,7 @@ def judged(side, asked):
     if result.verdict.status in ("diverge", "collapse"):
         return "accused"
     if result.verdict.status == "inconclusive":
-        return result.gaps[0].subject.removesuffix(" of B")
+        return result.gaps[0].subject.removesuffix(" of this run")
     return result.verdict.status
 
 

@@ -33,7 +33,7 @@ def agrees_and_has_the_wrong_template(url, folder):
     options = {"model": folder, "new_tokens": 4}
     healthy = wb.audit(f"endpoint={url}", prompts=[LONG, CHAT], tokenizer=as_served, **options)
     assert healthy.verdict.status == "agree", healthy
-    assert [gap.subject for gap in healthy.gaps] == ["the modules of B"]
+    assert [gap.subject for gap in healthy.gaps] == ["the modules of this run"]
     met = [s.conditions for s in healthy.trace_b.manifest.sequences]
     assert met[:3] == [(), (), ("prefix_cache",)] and met[4] == ("batching",)
     wrong = wb.audit(f"endpoint={url}", prompts=[CHAT], **options).verdict

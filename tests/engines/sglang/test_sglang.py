@@ -115,7 +115,9 @@ def test_the_log_line_of_the_installed_release_pastes_with_no_gap(planted):
     line = f"server_args=ServerArgs(model_path='{checkpoint('llama')}', dtype='float32', "
     line += "prefill_decode_interval=None, scheduler_recv_interval=1, retraction_policy='odd')"
     result = wb.audit(planted(line), **ASK)
-    assert [gap.subject for gap in result.gaps if gap.matters] == ["--retraction-policy in B"]
+    assert [gap.subject for gap in result.gaps if gap.matters] == [
+        "--retraction-policy in this run"
+    ]
 
 
 @pytest.mark.parametrize("pairs", ["arg.pp_size=2", "arg.host=0.0.0.0", "layers=1"])

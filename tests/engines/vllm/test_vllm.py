@@ -24,7 +24,7 @@ WIDE = {"hidden_size": 128, "head_dim": 32}
 def agrees(result):
     assert result.verdict.status == "agree", result
     assert any(check.name == "B without hooks" for check in result.checks)
-    assert all(check.ran for check in result.checks if "replay" in check.name)
+    assert all(check.ran for check in result.checks if "Replay" in check.name)
     assert any("stand-ins" in label for label in result.verdict.labels) != torch.cuda.is_available()
 
 
@@ -36,7 +36,7 @@ def test_smollm2_agrees_with_transformers(dtype):
     table = result.table.set_index("module")
     for part in ("", ".self_attn.k_proj", ".mlp.up_proj", ".post_attention_layernorm"):
         assert table.error[f"model.layers.7{part}"] < (1e-4 if dtype == "fp32" else 0.2)
-    assert any("could not be matched" in line for line in repr(result).splitlines())
+    assert any("No divergence is shown" in line for line in repr(result).splitlines())
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_fault_that_hooks_drive_away_is_inconclusive(one_rank):
     result = wb.compare(one_rank[""], one_rank["wrong only without hooks"])
     assert result.table.error.max() == 0
     assert result.verdict.status == "inconclusive"
-    assert "went away" in result.verdict.summary
+    assert "does not show the fault" in result.verdict.summary
 
 
 def test_a_pasted_command_on_a_4_bit_checkpoint_agrees_with_gptqmodel(tmp_path, cli):

@@ -58,7 +58,7 @@ def test_block_fp8_with_mla_and_experts_as_on_an_h100(deepseek):
     plain, hopper, monolithic, *faulty = audits(EAGER, deepseek, faults, [LONG], 2)
     assert "Triton" in agrees(plain).trace_b.modules["model.layers.0.mlp.down_proj"].kernel
     (kernels,) = (c.detail for c in agrees(hopper).checks if c.name == "Quantised kernels of B")
-    assert "powers of two" in kernels and "B: emulation: deepgemm" in hopper.verdict.labels
+    assert "powers of two" in kernels and "emulation: deepgemm" in hopper.verdict.labels
     assert EXPERTS not in agrees(monolithic).trace_b.sites
     named = [result.verdict.module for result in faulty]
     assert named == ["model.layers.1.self_attn.o_proj", EXPERTS, "model.layers.1.mlp"]

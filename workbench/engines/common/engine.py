@@ -43,7 +43,7 @@ from workbench.recorder.tokenizers import decode, with_pieces
 from workbench.trace.schema import LOGPROBS, Detail, Model, Module, Outcome, Sequence
 from workbench.trace.spool import Spool
 
-_OWN_NAMES = "names: transformers cannot build this model, so its sites have the engine's names"
+_OWN_NAMES = "names: transformers cannot build this model, so its modules have the engine's names"
 
 
 class Launch(Protocol):

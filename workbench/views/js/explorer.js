@@ -22,7 +22,7 @@ function pickers(view) {
     data.mark &&
     element(
       "button",
-      { className: "wb-x-mark", onclick, title: "Back to the culprit" },
+      { className: "wb-x-mark", onclick, title: "Back to the module at fault" },
       data.mark.text,
     );
   return {

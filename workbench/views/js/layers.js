@@ -117,7 +117,7 @@ export function tokenChart(view, name, values, spec) {
 }
 
 export function harmChart(view) {
-  const title = `Harm: ${view.data.klName}${view.data.estimated ? ", a lower bound" : ""}`;
+  const title = `Output quality: ${view.data.klName}${view.data.estimated ? ", a lower bound" : ""}`;
   const limits = [{ at: view.data.collapse, label: "a mean past this is a collapse" }];
   return tokenChart(view, "KL", view.kl, { name: "harm", title, limits, include: [1e-3, 1] });
 }

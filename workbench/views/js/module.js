@@ -20,7 +20,7 @@ function facts(view, module) {
       state,
       added,
       number(its.largest),
-      counted(view.data, its.nonfinite),
+      counted(view.data, its.nonfinite) + (its.padded ? `, and in ${its.padded} padded rows` : ""),
     ];
   });
   const states = ["a", "b"].map((side) => sideOf(module, side));
@@ -171,9 +171,10 @@ function operationPanel(view, index, detail) {
       ...body,
     );
   }
-  const absent = view.ask
-    ? []
-    : [muted("They are not in this report. In a notebook: result.inside(module).")];
+  const absent =
+    view.ask || view.data.estimated
+      ? []
+      : [muted("They are not in this report. In a notebook: result.inside(module).")];
   fill(detail.operations ? operationTable(detail.operations) : absent);
   return figure;
 }
@@ -220,15 +221,19 @@ export function modulePanel(view) {
         heads && state.head < count
           ? `; ${detail.heads.unit} ${state.head}: ${number(atToken()[state.head])}`
           : "";
-      return `At ${tokenName(data, state.token)}. Error: ${number(tokens[state.token])}${head}.`;
+      const padded = ["a", "b"].some((side) => sideOf(module, side).padded);
+      const unseen = padded ? " Padded rows hold inf or NaN, and are not among the tokens." : "";
+      return `At ${tokenName(data, state.token)}. Error: ${number(tokens[state.token])}${head}.${unseen}`;
     };
     const left =
-      detail.brief || (detail.heads && !heads)
+      !data.estimated && (detail.brief || (detail.heads && !heads))
         ? "To keep this file small, some views of this module are left out. In a notebook: result.site(module)."
         : "";
     const absent = data.estimated
       ? "Fingerprints hold no channels or values. Capture with --level full."
-      : "The sides have no token rows of this module in common. For a vision module's patches: result.site(module).";
+      : module.patches
+        ? "This module works on an image's patches. In a notebook: result.site(module)."
+        : "Only one side recorded this module, or the two give it other shapes.";
     const note = detail.note ?? (left || (detail.channels ? "" : absent));
     const ranks = detail.ranks?.map(([side, rank, holds, largest, bad, error]) => [
       side,

@@ -7,8 +7,8 @@ const ROWS = 12;
 const STATES = ["clean", "unjudged", "faulty"];
 
 export function sideOf(module, side) {
-  const [state, added, allowed, largest, nonfinite, dtype, kernel, why] = module[side];
-  return { state, added, allowed, largest, nonfinite, dtype, kernel, why };
+  const [state, added, allowed, largest, nonfinite, dtype, kernel, why, padded] = module[side];
+  return { state, added, allowed, largest, nonfinite, dtype, kernel, why, padded };
 }
 
 export function atFault(module) {
@@ -42,8 +42,9 @@ function tableColumns(data) {
       title: "inf or NaN",
       key: (m) => Math.max(...both(m, "nonfinite")),
       text: (m) =>
-        both(m, "nonfinite")
-          .map((n) => counted(data, n))
+        ["a", "b"]
+          .map((side) => sideOf(m, side))
+          .map((its) => (its.padded && !its.nonfinite ? "padding" : counted(data, its.nonfinite)))
           .join(" / "),
     },
     ...(data.modules.some((m) => m.sizes[2] !== null)

@@ -11,7 +11,8 @@ function quoted(text) {
 }
 
 export function tokenName({ tokens }, n) {
-  return `${quoted(tokens.text[n])}: prompt ${tokens.prompt[n]}, position ${tokens.position[n]}, ${PHASES[tokens.phase[n]]}`;
+  const text = tokens.text[n] ? quoted(tokens.text[n]) : "A byte of the next character";
+  return `${text}: prompt ${tokens.prompt[n]}, position ${tokens.position[n]}, ${PHASES[tokens.phase[n]]}`;
 }
 
 export function tokenLabel({ tokens }, n) {
@@ -101,9 +102,9 @@ export function lensPanel(view) {
     }
     if (!view.ask) {
       const kept = Object.keys(view.lens).length
-        ? "This report has it only for the guilty token and the most harmed ones."
+        ? "This report has it only for the first wrong token and the worst ones."
         : "It is not in this report.";
-      return muted(`${kept} In a notebook: result.logit_lens().`);
+      return muted(view.data.estimated ? kept : `${kept} In a notebook: result.logit_lens().`);
     }
     const onclick = async () => {
       asked = token;
