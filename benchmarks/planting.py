@@ -51,7 +51,7 @@ def planted_traces(
     with tempfile.TemporaryDirectory() as folder:
         switch, traces = Path(folder) / "fault", {}
         (side,) = read_sides([with_fault(config, switch)], model)
-        own = wb.Config.parse(config).pairs().keys()
+        own = {*wb.Config.parse(config).pairs(), "arg.enforce_eager"}
         rig = {key for key in side.config.pairs() if key.startswith(("env.", "arg."))} - own
         with side.session("planted") as session:
             for fault in faults:

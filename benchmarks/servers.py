@@ -72,6 +72,6 @@ def vllm_server(model: str, switch: Path, *flags: str) -> AbstractContextManager
 def llama_server(file: Path, *flags: str) -> AbstractContextManager[str]:
     home = Path(os.environ.get(FOLDER_VARIABLE) or _ROOT / ".engines")
     program = Path(os.environ.get("LLAMA_SERVER") or home / "llama.cpp" / "bin" / "llama-server")
-    assert program.exists(), "llama-server is not installed. Run `make llama-server`."
+    assert program.exists(), "llama-server is not installed. Run `make llama-cpp`."
     settings = ["--host", "127.0.0.1", "--threads", "1", "--ctx-size", "4096", "--parallel", "4"]
     return _serving([str(program), "--model", str(file), *settings, *flags], {})

@@ -80,7 +80,6 @@ def jupyterlab(folder):
     home, token = folder / ".jupyter", secrets.token_hex(16)
     settings = {
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-        "apputils-extension/themes": {"adaptive-theme": True},
         "notebook-extension/tracker": {"windowingMode": "none"},
     }
     for name, values in settings.items():

@@ -61,6 +61,9 @@ def _write(result: Result, args: argparse.Namespace) -> None:
 
 def _conclude(result: Result, args: argparse.Namespace) -> int:
     """The verdict is shown and saved first, so that stopping the search loses nothing."""
+    from workbench.views.plain import labelled
+    from workbench.views.remedy import remedy
+
     _say(repr(result))
     _write(result, args)
     if result.cure_loads and result.verdict.status != "agree":
@@ -68,6 +71,7 @@ def _conclude(result: Result, args: argparse.Namespace) -> int:
         _say(f"{needs}; --budget is {args.budget}.")
         if args.budget:
             _say(str(result.find_cure(args.budget)))
+            _say(labelled([("Cure", remedy(result._comparison) or "None was found.")]))
             _write(result, args)
     return _status(result, args)
 

@@ -156,3 +156,12 @@ def test_triage_takes_it_as_one_setting_and_writes_its_flags(llama, tmp_path):
     assert reductions.command(config) == (
         f"vllm serve m --max-lora-rank 32 --seed 1 --enable-lora --lora-modules adapter={folder}"
     )
+
+
+@pytest.mark.slow
+def test_float32_factors_on_every_linear_do_not_make_a_bfloat16_side_float32(llama, tmp_path):
+    llama.save_pretrained(tmp_path)
+    side = f"dtype=bf16,lora={write_adapter(llama, tmp_path / 'adapter')}"
+    result = wb.audit(side, model=tmp_path, prompts=[[5, 17, 33, 9]], new_tokens=2)
+    assert result.verdict.status == "agree", result
+    assert result.trace_b.manifest.effective["dtype"] == "bfloat16"

@@ -94,10 +94,10 @@ def test_flip_explore_cure_export_and_cancel(notebook):
     expect(page.get_by_label("Head", exact=True)).to_be_focused()
     assert page.locator(".jp-MarkdownCell").count() == 0
     assert bench.locator(".wb-x-operations table").count() == 0
-    page.evaluate(
-        "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
-    )
-    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    theme = "'apputils:change-theme', {theme: 'JupyterLab Dark'}"
+    page.evaluate(f"void jupyterapp.commands.execute({theme})")
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false", timeout=30_000)
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0, timeout=30_000)
     page.locator(".wb-x-table").scroll_into_view_if_needed()
     expect(page.locator(".wb-x-table td", has_text=ATTENTION).first).to_be_visible()
     facts = bench.locator(".wb-x-module .wb-x-scroll").first

@@ -12,18 +12,18 @@ from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.checkpoint.weights import LiveWeights
 from workbench.formats.interface import ALL
 from workbench.formats.registry import is_quantised
+from workbench.trace.schema import BASE_LAYER
 
-BASE = "base_layer"  # PEFT's name for the module inside its own
 _PROBED_AT_ONCE = 2**24  # elements
 
 
 def wraps(module: nn.Module) -> bool:
-    return any(name in module._modules for name in (BASE, "modules_to_save", "token_adapter"))
+    return any(name in module._modules for name in (BASE_LAYER, "modules_to_save", "token_adapter"))
 
 
 def _inner(wrapper: Any) -> Any:
     """The module whose place a wrapper has taken."""
-    if BASE in wrapper._modules:
+    if BASE_LAYER in wrapper._modules:
         return _inner(wrapper.base_layer)
     return wrapper.original_module if wraps(wrapper) else wrapper
 
@@ -80,7 +80,7 @@ class WrappedWeights(LiveWeights):
         self.adapted: dict[str, nn.Module] = {}  # by weight
         self._last: tuple[nn.Module | None, dict[str, torch.Tensor]] = (None, {})
         for name, module in model.named_modules():
-            if wraps(module) and BASE not in name.split(".") and _is_probed(module):
+            if wraps(module) and BASE_LAYER not in name.split(".") and _is_probed(module):
                 parts = [
                     p for p in ("weight", "bias") if getattr(_inner(module), p, None) is not None
                 ]

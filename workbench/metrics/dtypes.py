@@ -11,7 +11,7 @@ import torch
 
 from workbench.metrics import tolerances as t
 from workbench.trace.reader import Trace
-from workbench.trace.schema import OPERANDS, SUMS
+from workbench.trace.schema import OPERANDS, SUMS, without_adapters
 
 _TF32 = 2**-11  # its unit roundoff
 _COMPUTE_DTYPES: WeakKeyDictionary[Trace, str] = WeakKeyDictionary()
@@ -44,11 +44,9 @@ def narrowest_dtype(tensors: Iterable[torch.Tensor]) -> str:
 def compute_dtype(trace: Trace) -> str:
     """What most leaves really returned, which under autocast is not what the weights are."""
     if trace not in _COMPUTE_DTYPES:  # it is asked for once a weight
-        counts = Counter(
-            records[0].ran_in
-            for name, records in trace.sites.items()
-            if records[0].is_float and trace.modules[name].leaf
-        )
+        leaves = (name for name in without_adapters(trace.sites) if trace.modules[name].leaf)
+        firsts = (trace.sites[name][0] for name in leaves)
+        counts = Counter(record.ran_in for record in firsts if record.is_float)
         declared = trace.manifest.effective.get("dtype", "float32")
         _COMPUTE_DTYPES[trace] = counts.most_common(1)[0][0] if counts else declared
     return _COMPUTE_DTYPES[trace]

@@ -21,7 +21,7 @@ from workbench.formats.registry import is_quantised
 from workbench.recorder.generation import generation_of
 from workbench.recorder.modules import uncompiled
 from workbench.recorder.tokenizers import Tokenizer, tokenizer_digest
-from workbench.trace.schema import Model, Module, Sketch
+from workbench.trace.schema import Model, Module, Sketch, without_adapters
 from workbench.trace.sketch import sketch
 
 if TYPE_CHECKING:  # it needs safetensors
@@ -123,7 +123,9 @@ def model_config(model: nn.Module) -> dict[str, Any]:
 
 
 def main_dtype(model: nn.Module) -> torch.dtype:
-    dense = (p for m in model.modules() if not is_quantised(m) for p in m.parameters(False))
+    modules = dict(model.named_modules())
+    own = (modules[name] for name in without_adapters(modules))
+    dense = (p for m in own if not is_quantised(m) for p in m.parameters(False))
     counts = Counter(weight.dtype for weight in dense if weight.is_floating_point())
     return counts.most_common(1)[0][0] if counts else torch.float32
 

@@ -26,7 +26,7 @@ from workbench.checkpoint.weights import (
     stored_tensors,
     transposed_weights,
 )
-from workbench.checkpoint.wrapped import BASE, WrappedWeights
+from workbench.checkpoint.wrapped import WrappedWeights
 from workbench.engines.spec import spec_of
 from workbench.formats.kv_cache import BlockCache, KvCache, stored_scales
 from workbench.formats.on_loading import OnLoading
@@ -43,7 +43,7 @@ from workbench.reference.shared_read import SharedRead
 from workbench.reference.sources import Chosen, Sources
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
-from workbench.trace.schema import PRIMARY, ROOT
+from workbench.trace.schema import BASE_LAYER, PRIMARY, ROOT
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig as ModelConfig
@@ -150,7 +150,7 @@ class Reference:
 
     def hides_adapter(self, side: SideName, weight: str) -> bool:
         """A saved trace of a live PEFT model shows where its adapter was, and not what it held."""
-        trace, inner = self.traces[side], f"{weight.rpartition('.')[0]}.{BASE}"
+        trace, inner = self.traces[side], f"{weight.rpartition('.')[0]}.{BASE_LAYER}"
         is_known = side in self.sources.live or trace.manifest.model.adapter_digest
         return inner in trace.modules and not is_known
 

@@ -6,7 +6,7 @@ Released fields are never renamed or given another meaning. A new field needs a 
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
@@ -26,6 +26,7 @@ PRIMARY = "0"  # the slot of a module's first tensor, in or out
 EXAMPLE = "module"  # the name of a module that ran on example tensors
 PORT, DUMP = "port", "dump"  # the engine of a run that was put into the model's names
 
+BASE_LAYER = "base_layer"  # PEFT's name for the module inside its own
 UNRELATED = 1e30  # an `unhooked_error` that is no number, such as that of a NaN
 TRAINING_MODE = "training mode"  # an override: dropout was on, and capture switched it off
 
@@ -66,6 +67,14 @@ def in_any_layer(name: str) -> str:
     """`model.layers.3.mlp` becomes `model.layers.*.mlp`."""
     stack, layer = block_of(name)
     return name.replace(f"{stack}.{layer}", f"{stack}.*", 1)
+
+
+def without_adapters(names: Collection[str]) -> list[str]:
+    """The modules that are the model's own. PEFT keeps an adapter's in float32 beside them, and
+    there are more of those.
+    """
+    wrappers = tuple(n.removesuffix(BASE_LAYER) for n in names if n.endswith(f".{BASE_LAYER}"))
+    return [name for name in names if BASE_LAYER in name or not name.startswith(wrappers)]
 
 
 def is_within(name: str, outer: str) -> bool:

@@ -31,7 +31,9 @@ def remedy(comparison: Comparison) -> str:
         return sentences(advice, search.overview)
     if comparison.cure_obstacle:
         return sentences(advice, f"No change was run, since {comparison.cure_obstacle}.")
-    return sentences(advice, "`result.find_cure()`, or `--budget`, runs the likely changes.")
+    return sentences(
+        advice, "No change has been run yet: `result.find_cure()` tries the likely ones."
+    )
 
 
 def _proved(helpful: list[Trial], is_audit: bool) -> str:

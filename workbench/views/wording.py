@@ -56,11 +56,14 @@ def headline(verdict: Verdict, is_audit: bool = False) -> str:
 def account(comparison: Comparison) -> list[tuple[str, str]]:
     """The summary and the cure, each part under its label."""
     told, evidence = comparison.account, comparison.evidence
-    is_unexplained = evidence.findings and evidence.status != "failed"
+    unknown = ""
+    if evidence.findings and evidence.status != "failed":
+        is_replayed = evidence.findings[0].side not in evidence.obstacles
+        unknown = "No known cause fits." if is_replayed else "Not known without a replay."
     parts = {
         "What": told.what,
         "Where": told.where,
-        "Why": told.why or ("No known cause fits this error." if is_unexplained else ""),
+        "Why": told.why or unknown,
         "Cure": remedy(comparison),
         "Scope": told.reach,
     }
