@@ -1,4 +1,4 @@
-"""The calls that record sides and judge them. docs/usage.md describes their options."""
+"""The calls that record sides and judge them. docs/compare-two-runs.md has their options."""
 
 from __future__ import annotations
 

@@ -149,7 +149,7 @@ class Result:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """A row for each module, in execution order. docs/verdicts.md lists the columns."""
+        """A row for each module, in execution order. docs/read-a-verdict.md lists the columns."""
         rows = self._comparison.rows()
         required = [
             "module",
@@ -339,7 +339,7 @@ class Result:
         """Write the report: one file that opens offline.
 
         With `redact`, it holds figures for each module and the settings as they were understood,
-        and no prompt, generated text or paste. docs/report.md lists what goes in.
+        and no prompt, generated text or paste. docs/report-a-bug.md lists what goes in.
         """
         from workbench.views.report import page, page_by_module
 

@@ -125,6 +125,7 @@ def test_flip_explore_cure_export_and_cancel(notebook):
     lab.tab("Verdict")
     lab.press("Try the cure")
     says(bench.locator(".wb-cures"), "keep_fp32=model.layers.1")
+    says(bench.locator(".wb-summary"), "That was run, and the fault is gone")
     lab.press("Apply")
     says(lab.status, "agree")
     says(b.locator(".wb-dtype .wb-on"), "bf16")

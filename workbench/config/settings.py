@@ -132,7 +132,7 @@ def _strings(prefix: str, items: Mapping[str, object]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Config:
-    """One way of running a model. docs/usage.md lists the keys; `str(config)` parses back."""
+    """One way to run a model: see docs/compare-two-runs.md. `str(config)` parses back."""
 
     model: str | None = None
     engine: str = DEFAULT

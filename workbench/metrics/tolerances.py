@@ -125,12 +125,13 @@ PLAIN_MEDIAN = (4.0, 64.0)
 PLAIN_WORST = (12.0, 256.0)
 JUMP = 64.0  # a leaf that multiplies all the error before it by this much is not rounding
 
-# Pixels. transformers' PIL and torchvision processors are up to 0.3% apart, and bfloat16 rounds
+# Pixels. For Gemma 3, CLIP, Qwen2-VL and Pixtral, on four images:
+# transformers' PIL and torchvision processors are up to 0.3% apart, and bfloat16 rounds
 # by 0.2%. On a photograph, resizing by the nearest pixel is 5% to 12% off.
 SAME_PIXELS = 0.02
 FAINTEST_PIXELS = 0.25  # RMS: a grey image is normalised to nearly zero, and counts as this large
 
-# A server's logprobs. docs/endpoint.md has the measurements.
+# A server's logprobs.
 # Times the median token's error under an emulated quantisation of about as many bits. Healthy
 # GGUF files give 0.3 to 1.1 times that, and SmolLM2-135M's Q4_0 with q and k unpermuted 3.9.
 ESTIMATE_MARGIN = 2.0
@@ -145,7 +146,7 @@ SAME_FILE_SIZE = 0.005  # relative: a GGUF file has a few small tensors that its
 # worst token, a healthy BF16 file gives 0.7, and a broken one 0.02.
 SCATTER = 0.5
 
-# Rollouts. docs/rollouts.md has the measurements.
+# Rollouts.
 SURE_TOKEN = 0.02  # added to the probability of all other tokens, by which an error is divided
 USUAL_TOKEN = 0.75  # the quantile that stands for a set of tokens: half of them may be sure
 EARNS_ITS_PLACE = 1.2  # times less error is left, for each sampling setting that is named
@@ -168,7 +169,7 @@ EXPERT_SHARE = 0.75  # of the tokens that went to a wrong expert, at least, show
 BY_CHANCE = 0.01  # or else it is at most this likely that all wrong tokens went to one expert
 RANK_AT_FAULT = 0.25  # of the worst rank's error
 
-# Modules to leave dense. docs/keep-dense.md has the measurements.
+# Modules to leave dense.
 WORTH_REDUCING = 1e-3  # mean KL: below this, 16-bit rounding costs as much as the quantisation
 KEPT_SHARE = 1 / 3  # a keep-list cures if it leaves this share of the KL, on unseen prompts too
 IMPROVED_SHARE = 0.9  # and is an improvement if it leaves this share

@@ -73,7 +73,7 @@ class Cure:
         if any(f.code is Code.NO_ROUNDING for f in self.case.evidence.findings[:1]):
             return "the checkpoint is at fault; quantise that module again"
         if self.trace.is_translated:
-            return f"{seen.name(self.name)} runs code of its own; fix the module that is named"
+            return f"{seen.name(self.name)} runs code of its own"
         if self.side.trace is not None:
             return f"{seen.name(self.name)} is a saved trace, which cannot be run again"
         if seen.harm is None or getattr(seen.harm, f"nonfinite_{self.other}"):

@@ -44,7 +44,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Triage:
-    """docs/triage.md defines each field."""
+    """docs/find-the-trigger.md defines each field."""
 
     starts: tuple[Start, ...]
     failing: str | None = None

@@ -22,7 +22,7 @@ _MOST_GAPS = 2  # in a summary
 
 @dataclass(frozen=True)
 class Verdict:
-    """docs/verdicts.md defines each field."""
+    """docs/read-a-verdict.md defines each field."""
 
     status: str
     summary: str
@@ -186,7 +186,9 @@ def _defect(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
         what = "The model is not given what was asked." if seen.is_audit else what
     else:
         opening = "There is a real fault, though the output survives it here."
-        opening = "The output is ruined." if evidence.status == "collapse" else opening
+        if evidence.status == "collapse":
+            is_lost = seen.harm is None or seen.harm.nonfinite
+            opening = "The output is ruined." if is_lost else "The output is far off."
         what = sentences(opening, _output_quality(seen, evidence), _failing_prompts(seen, evidence))
     why = f"{first.why}." * bool(first.why)
     account = Account(what, _where(seen, first), why, _reach(seen, evidence))

@@ -18,7 +18,7 @@ from workbench.verdict.evidence import Evidence
 from workbench.verdict.summary import Account, Verdict, describe
 from workbench.views.command import Repeat
 
-Row = dict[str, str | int | float | None]  # docs/verdicts.md lists the columns
+Row = dict[str, str | int | float | None]  # docs/read-a-verdict.md lists the columns
 
 
 @dataclass(frozen=True)

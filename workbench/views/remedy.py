@@ -20,7 +20,7 @@ def remedy(comparison: Comparison) -> str:
         return _proved(helpful, comparison.seen.is_audit)
     if triage and triage.working:
         return "Use the nearest working command, below. That was run, and it is right."
-    if verdict.status in ("agree", "inconclusive"):
+    if verdict.status in ("agree", "inconclusive") or comparison.seen.b.is_rollouts:
         return ""
     advice = _advice(comparison)
     if verdict.status == "failed":
@@ -59,7 +59,7 @@ def _advice(comparison: Comparison) -> str:
         return f"Restore the weights of {module} from a good copy, or convert them again."
     if comparison.evidence.checkpoint_errors and not _asked_of(comparison, side):
         return "Make config.json and the checkpoint's tensors agree."
-    fix = f"The code of {module} needs a fix." * bool(
+    fix = f"Fix the code, kernel or setting that computes {module}." * bool(
         verdict.kind == "arithmetic" and verdict.module
     )
     if seen.is_audit:

@@ -22,8 +22,10 @@ _LARGEST_DOWNLOAD = 8 * 2**20  # a larger one would pass the kernel's limit on i
 
 
 class CurePanel:
-    def __init__(self, jobs: Jobs, apply: Callable[[Trial], None]) -> None:
-        self._jobs, self._apply = jobs, apply
+    def __init__(
+        self, jobs: Jobs, apply: Callable[[Trial], None], sought: Callable[[Result], None]
+    ) -> None:
+        self._jobs, self._apply, self._sought = jobs, apply, sought
         self._result: Result | None = None
         self._button = button("Try the cure", self.search, disabled=True)
         self._cost, self._found = pane(), column(name="cures")
@@ -65,7 +67,7 @@ class CurePanel:
 
         def job() -> Callable[[], None]:
             result.find_cure()
-            return lambda: self.show(result)
+            return partial(self._sought, result)
 
         self._jobs.start("Seeking a cure", job)
 

@@ -12,6 +12,7 @@ from workbench.config.prompts import Prompts
 from workbench.result import Result
 from workbench.runner.sides import SideLike
 from workbench.search.trials import Trial
+from workbench.views.report import overview
 from workbench.views.wording import headline
 from workbench.widgets.actions import CurePanel, ExportPanel
 from workbench.widgets.controls import button, column, field, mark, pane, row, styled
@@ -46,7 +47,7 @@ class Bench:
         self.b = SidePanel(b, self._changed, self.a)
         self.automatic = ipywidgets.Checkbox(True, description="Run on each change", indent=False)
         self.history, self.explorer = History(self.restore), ExplorerWidget(self.jobs)
-        self.cure, self.export = CurePanel(self.jobs, self._apply_cure), ExportPanel()
+        self.cure, self.export = CurePanel(self.jobs, self._apply_cure, self._tell), ExportPanel()
         self.sweeps = SweepPanel(self.jobs, self.request, lambda: self.state)
         self._headline = pane("headline", note("Press Run, or flip a toggle."))
         self._overview = pane("verdict", note("Nothing has run yet."))
@@ -187,14 +188,17 @@ class Bench:
     def _show(self, shown: Shown, state: State, is_triage: bool) -> None:
         self.result, self._shown_for, self._shows_triage = shown.result, state, is_triage
         self._write_python()
-        self._overview.value = shown.overview
+        self._tell(shown.result)
         verdict = shown.result.verdict
         title = headline(verdict, shown.result._comparison.seen.is_audit)
         self._headline.value = html("headline.html", verdict=verdict, headline=title)
         self._mark_stale()
         self.explorer.show(shown.explored)
-        for panel in (self.cure, self.export):
-            panel.show(shown.result)
+        self.export.show(shown.result)
+
+    def _tell(self, result: Result) -> None:
+        self._overview.value = overview(result._comparison)
+        self.cure.show(result)
 
 
 def _refuse(error: UsageError) -> Callable[[], None]:

@@ -12,7 +12,6 @@ from ipywidgets import Widget
 
 from workbench.config.images import by_name
 from workbench.result import Result
-from workbench.views.report import overview
 from workbench.widgets.controls import button, column, pane, row
 from workbench.widgets.explorer import Explored
 from workbench.widgets.markup import html, note
@@ -26,11 +25,10 @@ _KEPT_RESULTS = 12  # each holds two traces open; an older pair comes back from 
 class Shown:
     result: Result
     explored: Explored
-    overview: str
 
     @classmethod
     def of(cls, result: Result) -> Shown:
-        return cls(result, Explored(result), overview(result._comparison))
+        return cls(result, Explored(result))
 
 
 class History(Generic[S]):

@@ -88,6 +88,11 @@ class InputSearch:
         tested = replace(case.evidence.tested, cut_off=(f"the search for a failing input ({why})",))
         if self._plan:
             tested = self._plan.tested(case.evidence.tested, "a fault was found" if found else why)
+        if found:  # the suspect's own runs
+            own = found.case.evidence.tested.context_length
+            audited = tested.audited_length and max(tested.audited_length, own)
+            longest = max(tested.context_length, own)
+            tested = replace(tested, context_length=longest, audited_length=audited)
         searched = [Start(command_of(c), "searched") for c in self._screen.starts]
         starts = (*triage.starts, *searched, *self._starts)
         probe = found.probe if found else self._suspect
