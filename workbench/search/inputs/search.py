@@ -90,7 +90,8 @@ class InputSearch:
             tested = self._plan.tested(case.evidence.tested, "a fault was found" if found else why)
         if found:  # the suspect's own runs
             own = found.case.evidence.tested.context_length
-            audited = tested.audited_length and max(tested.audited_length, own)
+            audited = tested.audited_length
+            audited = audited if found.case.seen.has_logprobs else max(audited or 0, own)
             longest = max(tested.context_length, own)
             tested = replace(tested, context_length=longest, audited_length=audited)
         searched = [Start(command_of(c), "searched") for c in self._screen.starts]
