@@ -11,23 +11,20 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, writable
 from workbench.base.heap import young_collections_only
 from workbench.base.text import dtype_name
-from workbench.check import check
 from workbench.checkpoint.architecture import require_same_architecture
-from workbench.checkpoint.locate import at_hand, find
+from workbench.checkpoint.locate import find
 from workbench.config.prompts import Prompts
 from workbench.config.rollouts import is_rollouts
 from workbench.config.selection import Filters, Spans, check_level, read_filters
 from workbench.config.settings import Config
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
-from workbench.explain.rollouts import with_earlier_weights
 from workbench.float32 import require_auditable, require_own_model
+from workbench.follow_ups import answered, checkpoint_errors, of_rollouts, unused_model, with_note
 from workbench.metrics.findings import SIDES, SideName, other_side
 from workbench.pipeline import Question
 from workbench.placement import answer, named_device
@@ -38,7 +35,7 @@ from workbench.ports.port import needs_translating, own_code, translated
 from workbench.result import Result
 from workbench.runner.examples import Inputs, on_example
 from workbench.runner.pair import first_task, following, record, record_pair, whole_number
-from workbench.runner.rollouts import following_rollouts, rollout_side
+from workbench.runner.rollouts import following_rollouts
 from workbench.runner.session import while_waiting
 from workbench.runner.sides import Side, SideLike, TokenizerLike, read_sides
 from workbench.search.bisection import Bisection, separate
@@ -108,8 +105,8 @@ def compare(
     if port and needs_translating(traces[port], traces[other_side(port)], names):
         traces[port] = translated(port, sides, traces, names or {})
         sides[port] = Side(Config(), trace=traces[port])
-    case = _answered(Question(sides, traces, replay), device)
-    case = _with_note(case, _unused_model(model, [side_a, side_b]))
+    case = answered(Question(sides, traces, replay), device)
+    case = with_note(case, unused_model(model, [side_a, side_b]))
     return Result(case, "compare", given | _built_in(prompts, [side_a, side_b]))
 
 
@@ -138,7 +135,7 @@ def audit(
     if is_rollouts(side):
         if not (prompts is None and new_tokens is None and replay):
             raise UsageError("Rollouts bring their own tokens. Leave the run's options out.")
-        case = _of_rollouts(Path(str(side)), model, earlier, named_device(replay_device))
+        case = of_rollouts(Path(str(side)), model, earlier, named_device(replay_device))
         return Result(case, "audit", _given(model, None, True, replay_device, earlier))
     if earlier is not None:
         raise UsageError("earlier= is for a file of rollouts. Use compare for two checkpoints.")
@@ -155,8 +152,8 @@ def audit(
         b = record(side_b, "B", task)
     given = prompts is not None and side_b.trace is not None
     task = task if b.is_rollouts else following(b, dataclasses.replace(task, repeats=1), given)
-    case = _answered(Question({"b": side_b}, {"b": b}, replay, task), device)
-    case = _with_note(case, unused and f"{unused}.")
+    case = answered(Question({"b": side_b}, {"b": b}, replay, task), device)
+    case = with_note(case, unused and f"{unused}.")
     options = _given(model, tokenizer, replay, replay_device) | _built_in(prompts, [side_b])
     return Result(case, "audit", options)
 
@@ -187,7 +184,7 @@ def triage(
     if own.trace is not None:
         raise UsageError("triage runs the side again, and a trace cannot run. Use audit for it.")
     device = named_device(replay_device)
-    errors = _checkpoint_errors(own)
+    errors = checkpoint_errors(own)
     own.outline()
     require_auditable(own)
 
@@ -198,10 +195,10 @@ def triage(
     def pursue(asked: Task, starts: int | None) -> tuple[Investigation, Triage]:
         if own.is_server or not (own.is_config or removable(own.config)):  # no setting can change
             case = judge(own, record(own, "B", asked))
-            return followed_up(case, lambda _, side, trace: judge(side, trace)), Triage(())
+            return followed_up(case, lambda _, __, side, trace: judge(side, trace)), Triage(())
         case, found = Search(own, asked, judge, starts, ahead_for(device)).run()
         if COMPILE in case.evidence.trigger and case.evidence.findings and own.can_be_watched:
-            case = followed_up(case, lambda _, side, trace: judge(side, trace))
+            case = followed_up(case, lambda _, __, side, trace: judge(side, trace))
         return case, found
 
     usual = for_a_server(task, [own], prompts, new_tokens)
@@ -287,61 +284,6 @@ def import_trace(
     ran_in = Config.from_pairs([("dtype", dtype_name(dtype or "auto"))]).dtype
     entries, checkpoint = read_dump(dump), find(Config(model=os.fspath(model)))
     return imported(entries, checkpoint, task, tokenizer, rules, ran_in, out)
-
-
-def _of_rollouts(
-    file: Path, model: PathLike | None, earlier: PathLike | None, device: torch.device | None
-) -> Investigation:
-    def against(checkpoint: PathLike | None) -> Investigation:
-        side = rollout_side(file, checkpoint)
-        assert side.trace is not None
-        return answer(Question({"b": side}, {"b": side.trace}, True, Task([], 0)), device)
-
-    if earlier is not None:
-        find(Config(model=os.fspath(earlier)))  # before minutes are spent
-    case = against(model)
-    if earlier is None or not case.evidence.findings:
-        return case
-    other = against(earlier).evidence
-    if other.status not in ("agree", "diverge", "collapse"):
-        return case
-    found = with_earlier_weights(case.evidence.findings[0], other.findings, os.fspath(earlier))
-    return dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, findings=found))
-
-
-def _answered(question: Question, device: torch.device | None) -> Investigation:
-    def rejudge(name: SideName, side: Side, trace: Trace) -> Investigation:
-        sides, traces = {**question.sides, name: side}, {**question.traces, name: trace}
-        return answer(dataclasses.replace(question, sides=sides, traces=traces), device)
-
-    case = answer(question, device)
-    unloaded = [s for s, trace in question.traces.items() if trace.manifest.outcome.stage == "load"]
-    if errors := [e for name in unloaded for e in _checkpoint_errors(question.sides[name])]:
-        return dataclasses.replace(case, evidence=with_checkpoint_errors(case.evidence, errors))
-    return followed_up(case, rejudge)
-
-
-def _checkpoint_errors(side: Side) -> list[str]:
-    is_loaded = side.is_config and not side.is_server
-    findings = check(side.config.model, side.config).findings if is_loaded else ()
-    errors = (finding for finding in findings if finding.severity == "error")
-    return [": ".join(filter(None, [error.module, error.message])) for error in errors]
-
-
-def _unused_model(model: PathLike | None, sides: list[Side]) -> str | None:
-    """Traces are replayed only on the weights that they were made from."""
-    if model is None or any(side.trace is None for side in sides):
-        return None
-    named = at_hand(os.fspath(model))
-    if named and any(s.checkpoint and s.checkpoint.digest() == named.digest() for s in sides):
-        return None
-    why = "has other weights than the traces were made from" if named else "is not on this machine"
-    return f"The model {os.fspath(model)} was not used, since it {why}."
-
-
-def _with_note(case: Investigation, note: str | None) -> Investigation:
-    notes = [*filter(None, [note]), *case.evidence.notes]
-    return dataclasses.replace(case, evidence=dataclasses.replace(case.evidence, notes=notes))
 
 
 def _given(

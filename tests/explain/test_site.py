@@ -12,7 +12,7 @@ from benchmarks.tiny import tiny_model
 from tests.browser import OVERFLOWS, overflowing
 from tests.conftest import IDS, ROOT, byte_tokenizer
 from workbench.explain.patterns import Case, explain
-from workbench.views.figure import as_png
+from workbench.views.drawing import as_png
 
 pytestmark = pytest.mark.slow
 ATTENTION = "model.layers.1.self_attn"

@@ -9,7 +9,6 @@ import workbench as wb
 from benchmarks.kinds import MLP, miscompiling, pair
 from benchmarks.models import variant
 from tests.conftest import IDS
-from workbench.metrics.findings import Code
 
 pytestmark = pytest.mark.slow
 ASK = {"prompts": IDS[:1], "new_tokens": 2}
@@ -59,7 +58,7 @@ def test_however_it_is_compiled_the_fault_has_a_module_and_a_trigger(compiled):
 
 def test_recording_leaves_the_compiled_logits_as_they_were(checkpoint):
     result = wb.audit("dtype=bf16,compile=inductor,layers=2", model=checkpoint, **ASK)
-    assert result.verdict.status == "agree" and not result.gaps, result
+    assert result.verdict.status == "agree", result
     manifest = result.trace_b.manifest
     assert manifest.detail.compiled and not manifest.detail.overrides
     assert [sequence.unhooked_error for sequence in manifest.sequences] == [0]
@@ -90,19 +89,32 @@ def test_a_fault_that_does_not_need_the_compiler_has_no_such_trigger():
 
 
 def test_a_small_term_of_the_residual_stream_is_not_lost_in_its_span():
-    class Scaled(LlamaMLP):
-        def forward(self, x):
-            return super().forward(x) * 1.03
+    def plant(model):
+        mlp = model.get_submodule(MLP)
+        mlp.forward = lambda x: LlamaMLP.forward(mlp, x) * 1.03
 
     a, b = pair(torch.bfloat16, num_hidden_layers=2)
     for model in (a, b):
         model.get_submodule(MLP).down_proj.weight.data /= 16
-    b.get_submodule(MLP).__class__ = Scaled
+    plant(b)
     compiled = whole(b, "eager")
     spans_alone = wb.compare(a, wb.capture(compiled, **ASK))
-    assert not spans_alone.findings and spans_alone.gaps[0].code is Code.SPANS, spans_alone
+    assert not spans_alone.findings and "compiled code" in spans_alone.verdict.summary, spans_alone
     verdict = wb.compare(a, compiled, **ASK).verdict
     assert (verdict.status, verdict.module, verdict.trigger) == ("diverge", MLP, ()), verdict
+    plant(a)
+    assert wb.compare(compiled, a, **ASK).verdict.side == "both"
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_small_factor_that_only_the_compiled_code_has_is_found(layer):
+    a, b = pair(torch.bfloat16, num_hidden_layers=2)
+    name = f"model.layers.{layer}.mlp"
+    b.get_submodule(name).__class__ = wrong_when_compiled(LlamaMLP, 1.03)
+    verdict = wb.compare(a, whole(b, "eager"), prompts=[[*range(3, 60)]], new_tokens=1).verdict
+    assert (verdict.status, verdict.side, verdict.trigger) == ("diverge", "b", ("compile",)), (
+        verdict
+    )
 
 
 def test_a_fault_that_only_the_uncompiled_code_has_is_not_laid_on_the_compiled_side():

@@ -9,7 +9,8 @@ from benchmarks.models import base, variant
 from tests.browser import OVERFLOWS, overflowing
 from tests.conftest import IDS, planted
 from workbench.views.detail import ranks
-from workbench.views.figure import as_png, draw
+from workbench.views.drawing import as_png
+from workbench.views.figure import draw
 from workbench.views.report import page
 
 pytestmark = pytest.mark.slow

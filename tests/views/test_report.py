@@ -183,6 +183,7 @@ def test_a_failed_load_names_the_tensor_and_the_setting(checkpoint):
     assert result.verdict.module == "model.layers.0.mlp.down_proj"
     assert "[64, 128] in the checkpoint, and [64, 96]" in result.verdict.summary
     ticket = result.to_markdown()
+    assert "above report" not in ticket and "Side A runs, with no `arg.intermediate_size`" in ticket
     assert "`B: arg.intermediate_size=96`" in ticket and ticket.count("**differs**") == 2
 
 

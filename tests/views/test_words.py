@@ -76,7 +76,7 @@ def test_a_checkpoint_that_contradicts_its_config_is_told_with_what_check_finds(
     config = json.loads((tmp_path / "bad/config.json").read_text())
     (tmp_path / "bad/config.json").write_text(json.dumps(config | {"intermediate_size": 96}))
     told = labelled(repr(wb.compare(f"model={good}", f"model={bad}", **ASK)))
-    assert "workbench check" in told["Why"] and "config.json" in told["Cure"]
+    assert "workbench check" in told["Why"] and "check" in told["Cure"]
 
 
 def test_what_comes_with_an_engine_or_a_checkpoint_is_not_to_be_changed_apart():
@@ -114,3 +114,10 @@ def test_a_model_that_two_traces_do_not_use_is_said_to_be_unused(tmp_path):
     a, b = (wb.capture(live, **ASK) for _ in "ab")
     assert "was not used" in repr(wb.compare(a, b, model=other))
     assert "was not used" not in repr(wb.compare(a, b, model=own))
+
+
+@pytest.mark.slow
+def test_a_key_that_is_the_cause_is_the_first_cure(checkpoint):
+    result = wb.compare("dtype=fp32", "dtype=fp32,arg.hidden_act=relu", model=checkpoint, **ASK)
+    (first, *_) = result.find_cure(1).trials
+    assert first.cured and "hidden_act" in labelled(repr(result))["Cure"]

@@ -25,7 +25,6 @@ class Code(str, Enum):
     NO_ROUNDING = "no_rounding"  # the quantised weights are no rounding of the original
     FORMAT_TOO_COARSE = "format_too_coarse"  # every kernel is right, and the format costs too much
     OTHER_WITHOUT_HOOKS = "other_without_hooks"  # the captured run is not the one that the user has
-    SPANS = "spans"  # a compiled side's modules were judged several at a time
     CURE = "cure"  # the search for a cure
 
 

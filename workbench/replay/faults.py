@@ -43,7 +43,7 @@ def _finding(replay: Replay, errors: ModuleErrors) -> Finding:
     record, error = first.record, errors.error(first.measure)
     allowed = percent(errors.allowed(first.measure))
     sizes = (
-        f"{percent(error)} off the float32 reference on the same input"
+        f"as much as {percent(error)} off the float32 reference on the same input"
         f"{_MEASURED.get(first.measure, '')}; rounding explains up to {allowed}"
     )
     if not record.is_float:

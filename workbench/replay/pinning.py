@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -58,6 +58,7 @@ class Pinning:
     )  # gets each call's inputs, then outputs
     stream: Callable[[Record, RowBlocks], None] | None = None  # gets large logits in its place
     unpinned: Collection[Place] = ()  # here the reference's own values flow on, and are visited
+    gains: Mapping[str, float] = field(default_factory=dict)  # on some linears' pinned outputs
     jitter: float = 0.0  # relative noise on each pinned value
     seed: int = 0
     blanks_padding: bool = False  # padded rows are pinned to zero
@@ -225,11 +226,11 @@ class Pins:
         self._open.append(call)
         return args, kwargs
 
-    def _leave(self, name: str, module: nn.Module, args: object, output: object) -> Any:
+    def _leave(self, name: str, module: nn.Module, args: object, output: Any) -> Any:
         if not self._has_other_outputs(call := self._open[-1], output):
             output = self._pin(call, "out", partial(map_tensors, output))
         self._open.pop()
-        return output
+        return output * self.asked.gains[name] if name in self.asked.gains else output
 
     def _has_other_outputs(self, call: _Call, output: object) -> bool:
         """Where one module has indices and the other values, their outputs do not mean the same."""

@@ -2,17 +2,21 @@
 
 Rounding scatters, and a wrong parameter points one way. So a module's error is regressed on the
 directions in which a mistake would move its output: the output itself, its bias, each expert's
-part, and the derivative by each of its knobs. What counts is the slope less its uncertainty.
+part, and the derivative by each of its knobs. In compiled code, the last term that was added to the
+residual stream is one too. What counts is the slope less its uncertainty.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
+from heapq import nlargest
+from itertools import chain, pairwise
+from operator import itemgetter
 from typing import cast
 
 import torch
@@ -29,9 +33,11 @@ from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Focus, Pair, Pinning, Place
 from workbench.replay.replay import Replay
 from workbench.replay.samples import MOST_COLUMNS, Sample, Sampler, Samples, is_decode, relative
+from workbench.trace.schema import ROOT, is_block
 
 _STEPS = 48  # of the trace, the first
 _PARTS = 4  # of a token's features. Heads round apart, so each part is a draw of its own.
+_MOST_TERMS = 4  # of the residual stream that are tried, at a run each
 _TURN = 2**-6  # small enough to be linear, and large beside float32's rounding
 
 
@@ -168,7 +174,9 @@ class SystematicTest:
         tensors = [tensor for tensor in tensors if tensor.phases]
         suspects = [
             _Suspect(tensor, direction, rows, effect)
-            for tensor, direction in (*self._plain_directions(tensors), *self._derivatives(tensors))
+            for tensor, direction in chain(
+                self._plain_directions(tensors), self._derivatives(tensors), self._terms(tensors)
+            )
             for rows in tensor.phases
             if (effect := tensor.effect(tensor.errors, direction, rows)) > tensor.bound
         ]
@@ -224,6 +232,23 @@ class SystematicTest:
                 moved = self._run(chosen, torch.float32, replay.quick_attention)
             yield from ((x, x.moved(moved) / _TURN) for x in tensors if x.owner in chosen)
 
+    def _terms(self, tensors: list[_Tensor]) -> Iterator[tuple[_Tensor, torch.Tensor]]:
+        """A compiled span shows only the sum of the residual stream, in which a wrong term is
+        small. Where the stream's error grows most, the gain of the linear before is a direction.
+        """
+        replay, trace = self._replay, self._replay.trace
+        readers = [x for x in tensors if x.owner in trace.spans and is_block(x.owner)]
+        readers += [x for x in tensors if x.owner == ROOT and x.samples[0].record.io == "in"]
+        readers.sort(key=lambda tensor: tensor.samples[0].record.order)
+        energies = [0.0, *(_rms(tensor.errors) ** 2 for tensor in readers)]
+        growth = [after - before for before, after in pairwise(energies)]
+        for grown, tensor in nlargest(_MOST_TERMS, zip(growth, readers), key=itemgetter(0)):
+            term = trace.output_before(tensor.samples[0].record) if trace.spans else None
+            if term and grown > tensor.bound**2 and is_linear(replay.modules[term.module]):
+                gains = {term.module: 1 + _TURN}
+                moved = self._run([tensor.owner], torch.float32, replay.quick_attention, gains)
+                yield tensor, tensor.moved(moved) / _TURN
+
     def _confirmed(self, suspects: list[_Suspect]) -> list[_Suspect]:
         """The model's own code can lean one way in 16 bits, as a state that decays slowly does."""
         replay = self._replay
@@ -237,9 +262,15 @@ class SystematicTest:
             if s.effect > t.CLEARLY * s.tensor.effect(s.tensor.moved(own), s.direction, s.rows)
         ]
 
-    def _run(self, names: Collection[str], dtype: torch.dtype, attention: str) -> Samples:
+    def _run(
+        self,
+        names: Collection[str],
+        dtype: torch.dtype,
+        attention: str,
+        gains: Mapping[str, float] | None = None,
+    ) -> Samples:
         replay, sampler = self._replay, Sampler(self._replay.measure, names, self._focus)
-        asked = Pinning(names, sampler.add, focus=self._focus, steps=_STEPS)
+        asked = Pinning(names, sampler.add, gains=gains or {}, focus=self._focus, steps=_STEPS)
         replay.run(replay.model(dtype, attention), asked)
         return sampler.samples
 

@@ -11,7 +11,7 @@ from workbench.config.settings import OFF
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
-from workbench.metrics.findings import Check, Code, Finding, SideName
+from workbench.metrics.findings import SIDES, Check, Code, Finding, SideName
 from workbench.replay.results import ModuleResult, Reason
 from workbench.runner.pair import record
 from workbench.runner.sides import Side
@@ -19,35 +19,37 @@ from workbench.search.changes import hookable, removal
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, in_any_layer, is_block, is_within
 
-# Judges the same question again, with another run of one side.
-Rejudge = Callable[[SideName, Side, Trace], Investigation]
+# Judges a case again, with another run of one side.
+Rejudge = Callable[[Investigation, SideName, Side, Trace], Investigation]
 COMPILE = "compile"  # the trigger
 _NOT_ITS_CODE = ("inputs", "weights")
 
 
 def followed_up(case: Investigation, rejudge: Rejudge) -> Investigation:
-    if case.evidence.findings:
-        return _with_its_trigger(case, case.evidence.findings[0], rejudge)
-    for name, trace in reversed(case.seen.traces.items()):
-        side = case.sides[name]
+    for name in reversed(SIDES):
+        side, trace = case.sides[name], case.seen.traces[name]
         if side.trace is None and hides_modules(case, name):
             title, task = f"{name.upper()}, every module", replace(_again(trace), eagerly=True)
-            case = with_every_module(case, rejudge(name, side, record(side, title, task)), name)
-    return case
+            eager = rejudge(case, name, side, record(side, title, task))
+            case = with_every_module(case, eager, name)
+    findings = case.evidence.findings
+    return _with_its_trigger(case, findings[0], rejudge) if findings else case
 
 
 def hides_modules(case: Investigation, side: SideName) -> bool:
     """A span is judged against the whole residual stream, so one small term of it can be wrong."""
     evidence = case.evidence
-    is_open = not evidence.findings and evidence.status != "failed"
-    return is_open and case.seen.traces[side].manifest.detail.compiled
+    is_settled = evidence.status == "failed" or any(
+        finding.side == side or finding.kind == "inputs" for finding in evidence.findings
+    )
+    return not is_settled and case.seen.traces[side].manifest.detail.compiled
 
 
 def with_every_module(case: Investigation, eager: Investigation, side: SideName) -> Investigation:
     """`eager` is of the same loaded model, with its Python under hooks. What it finds counts for
     the compiled side only if the two give the same logits.
     """
-    evidence, name, gaps = eager.evidence, f"Every module of {side.upper()}", case.evidence.gaps
+    evidence, name = eager.evidence, f"Every module of {side.upper()}"
     is_other = any(gap.code is Code.OTHER_WITHOUT_HOOKS for gap in evidence.gaps)
     is_wrong = any(finding.side == side for finding in evidence.findings)
     if evidence.status == "failed":
@@ -59,9 +61,8 @@ def with_every_module(case: Investigation, eager: Investigation, side: SideName)
         return eager
     else:
         check = Check(name, True, "captured again uncompiled, and none is wrong")
-        gaps = [gap for gap in gaps if gap.code is not Code.SPANS or gap in evidence.gaps]
     checks = [*case.evidence.checks, check]
-    return replace(case, evidence=replace(case.evidence, checks=checks, gaps=gaps))
+    return replace(case, evidence=replace(case.evidence, checks=checks))
 
 
 def _with_its_trigger(case: Investigation, first: Finding, rejudge: Rejudge) -> Investigation:
@@ -73,7 +74,7 @@ def _with_its_trigger(case: Investigation, first: Finding, rejudge: Rejudge) -> 
         return case
     plain = replace(side, config=hookable(side.config.changed(removal(side.config, [COMPILE]))))
     with plain.session(f"{first.side.upper()} uncompiled") as session:
-        eager = rejudge(first.side, plain, session.run(_again(trace)))
+        eager = rejudge(case, first.side, plain, session.run(_again(trace)))
     if _is_right(eager, first.side):
         case = _narrowed(case, first, eager.seen.traces[first.side], rejudge)
         sentence = f"Trigger: `{COMPILE}`. With `{COMPILE}={OFF}` every module is right."
@@ -134,7 +135,7 @@ def _narrowed(case: Investigation, first: Finding, eager: Trace, rejudge: Rejudg
             run = session.run(_again(trace, in_every_layer(trace, name)))
             if run.failed:  # as under fullgraph=True
                 break
-            if _is_right(rejudge(first.side, side, run), first.side):
+            if _is_right(rejudge(case, first.side, side, run), first.side):
                 return _laid_on(case, first, name)
     return case
 

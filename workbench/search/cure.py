@@ -67,9 +67,9 @@ class Cure:
         if self.keep_dense:
             return None
         if not (self.case.evidence.findings or seen.harmful):
-            return "there is no fault to cure"
+            return "no fault was proved"
         if self.kind == "inputs":
-            return "the inputs are at fault; fix the tokenizer or the template"
+            return "the inputs are at fault"
         if any(f.code is Code.NO_ROUNDING for f in self.case.evidence.findings[:1]):
             return "the checkpoint is at fault; quantise that module again"
         if self.trace.is_translated:

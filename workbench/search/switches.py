@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from workbench.config.conditions import CONDITIONS, in_order
 from workbench.config.settings import Config
@@ -18,6 +18,7 @@ from workbench.trace.reader import Trace
 NUMERICAL = ("overflow", "underflow", "precision")
 _WIDER = {"float16": ["bfloat16", "float32"], "bfloat16": ["float16", "float32"]}
 _EXACT_CACHES = ("auto", "float16", "bfloat16")
+_RELEASES = ("transformers", "build")
 _MOST_KERNELS = 2  # that are tried in place of the one that ran
 
 
@@ -42,17 +43,19 @@ class Switches:
         self._their_config = case.sides[other_side(name)].config
         culprit = next((f for f in case.evidence.findings if f.side == name), None)
         self._kind = culprit.kind if culprit else "precision"
+        self._causes = [f"arg.{key}" for key in culprit.causes] if culprit else []
         self._module = self._trace.modules.get(str(culprit and culprit.module))
 
     def all(self) -> list[Change]:
         """The likeliest first."""
-        changes = self._trigger()
+        changes = self._trigger() + self._taken_over(self._causes)
         if not self._trace.is_logprobs:
             is_of_cache = self._kind == "quantization" and self._module and not self._module.leaf
             changes += self._ranks() if self._kind == "sharding" else []
             changes += self.cache() if is_of_cache else []
             changes += [*self._kernels("kernel"), *self._kernels("attention")]
             changes += [*self.cache(), *self._ranks(), *self._wider(), *self._serving()]
+            changes += self._taken_over(_RELEASES)
         distinct: dict[Config, Change] = {}
         for change in changes:
             distinct.setdefault(self._config.changed(change), change)
@@ -73,6 +76,11 @@ class Switches:
         # Tracing with no code generation keeps more than switching the compiler off does.
         milder = [{COMPILE: "eager"}] * (COMPILE in names and config.compile != "eager")
         return [*milder, *_each_then_all(changes)]
+
+    def _taken_over(self, keys: Iterable[str]) -> list[Change]:
+        ours, theirs = self._config.pairs(), self._their_config.pairs()
+        differing = (key for key in keys if ours.get(key) != theirs.get(key))
+        return [{key: theirs.get(key)} for key in differing if self._same_engine]
 
     def _ranks(self) -> list[Change]:
         theirs = self._theirs.get("tp", "1")

@@ -208,11 +208,10 @@ def _spans(trace: Trace, side: str) -> Iterator[Gap]:
     """The end-to-end check shows that what a span hides did not change this output."""
     if trace.manifest.detail.compiled:
         yield Gap(
-            f"small faults between two linears of {side}",
-            "it was recorded compiled, which shows only each linear's input and output",
-            "Capture it with compile=off to see every module.",
+            f"a fault in {side}'s compiled code that hardly moves the residual stream",
+            "only each linear's input and output can be seen there",
+            "Run it in float32, where a smaller fault stands out.",
             matters=False,
-            code=Code.SPANS,
         )
 
 

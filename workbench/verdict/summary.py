@@ -128,6 +128,7 @@ def _about(finding: Finding, status: str, side: str | None) -> Verdict:
 
 def _failed(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
     sides = [side for side, trace in seen.traces.items() if trace.failed]
+    sides = sides[-1:] if seen.is_audit else sides  # the reference takes over the side's config
     trace = seen.traces[sides[0]]
     outcome, steps = trace.manifest.outcome, trace.manifest.steps
     module = trace.modules.get(outcome.module) if outcome.module is not None else None
@@ -167,9 +168,9 @@ def _failing_prompts(seen: Observation, evidence: Evidence) -> str:
     if len(failing) < 2 or seen.has_logprobs:
         return ""
     if len(failing) == total:
-        return f"{'Both' if total == 2 else f'All {total:,}'} prompts go wrong."
+        return f"The fault shows in {'both' if total == 2 else f'all {total:,}'} prompts."
     numbers = listing([failure.prompt for failure in failing], 5)
-    return f"Of {total:,} prompts, {len(failing):,} go wrong ({numbers})."
+    return f"The fault shows in {len(failing):,} of {total:,} prompts ({numbers})."
 
 
 def _defect(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
@@ -209,7 +210,7 @@ def _unproved(seen: Observation, evidence: Evidence) -> tuple[Verdict, Account]:
         opening = "The outputs are far apart, and no module could be proved to be the cause."
     look = f"Look first at {module_name(suspect.module or '')}{place(suspect)}." if suspect else ""
     if look and evidence.closer_look:
-        look = f"{look[:-1]}: capture with --only-layers {evidence.closer_look} for a replay."
+        look = f"{look[:-1]}: capture with --level full --only-layers {evidence.closer_look}."
     gaps = _not_covered([gap for gap in evidence.gaps if gap.matters])
     what = sentences(opening, _output_quality(seen, evidence))
     account = Account(what, look, gaps, _reach(seen, evidence))

@@ -14,7 +14,7 @@ from workbench.metrics.breakdown import BIAS, over_tokens
 from workbench.metrics.dtypes import compute_dtype, limits
 from workbench.metrics.findings import SIDES
 from workbench.metrics.observation import Observation
-from workbench.views import figure as base
+from workbench.views import drawing as base
 from workbench.views.comparison import Comparison
 from workbench.views.detail import Detail
 

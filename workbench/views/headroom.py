@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from workbench.views.figure import NotebookFigure, styled
+from workbench.views.drawing import NotebookFigure, styled
 
 _LINES = {
     "fp16": ("float16, eager attention", "#D55E00", "o"),

@@ -113,7 +113,8 @@ def _base64(data: bytes) -> Markup:
 def _figure(comparison: Comparison) -> Markup | None:
     if not_comparable(comparison):
         return None
-    from workbench.views.figure import as_png, draw
+    from workbench.views.drawing import as_png
+    from workbench.views.figure import draw
 
     return _base64(as_png(draw(comparison, headline=False), 130))
 
@@ -154,7 +155,8 @@ def page(comparison: Comparison) -> str:
 
 def page_by_module(shown: Contents) -> str:
     """The report without the explorer and the panels by token, as a redacted one is."""
-    from workbench.views.figure import as_png, draw_layers
+    from workbench.views.drawing import as_png
+    from workbench.views.figure import draw_layers
 
     png = as_png(draw_layers(shown.profile, shown.verdict.labels), 130) if shown.profile else None
     return _page(shown, _base64(png) if png else None, None, None)

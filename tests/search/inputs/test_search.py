@@ -168,5 +168,5 @@ def test_every_failing_prompt_is_listed_and_counted(folder, factor):
     result = wb.audit(model, prompts=prompts, new_tokens=1)
     rows = result.failures[["prompt", "position", "module"]].to_numpy().tolist()
     assert rows == [[3, 2, DOWN], [17, 2, DOWN]]
-    assert "Of 20 prompts, 2 go wrong (3 and 17)" in result.verdict.summary
+    assert "2 of 20 prompts (3 and 17)" in result.verdict.summary
     assert wb.audit(live(folder), prompts=prompts[:2], new_tokens=1).failures.empty

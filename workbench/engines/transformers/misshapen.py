@@ -26,4 +26,5 @@ def naming_misshapen_tensors() -> Iterator[None]:
         why = f"{name} has shape {[*stored]} in the checkpoint, and {[*wanted]} by the config"
         why += f". In all, {count(len(found), 'tensor')} do not fit" * (len(found) > 1)
         outcome = from_exception(error, False, name.rpartition(".")[0])
-        raise EngineError(replace(outcome, error=why)) from None
+        frames = str(outcome.traceback).replace(str(error), why)
+        raise EngineError(replace(outcome, error=why, traceback=frames)) from None

@@ -223,7 +223,7 @@ export function modulePanel(view) {
           : "";
       const padded = ["a", "b"].some((side) => sideOf(module, side).padded);
       const unseen = padded ? " Padded rows hold inf or NaN, and are not among the tokens." : "";
-      return `At ${tokenName(data, state.token)}. Error: ${number(tokens[state.token])}${head}.${unseen}`;
+      return `At ${tokenName(data, state.token)}. Divergence: ${number(tokens[state.token])}${head}.${unseen}`;
     };
     const left =
       !data.estimated && (detail.brief || (detail.heads && !heads))
