@@ -8,6 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 import workbench as wb
 from benchmarks.kinds import MLP, miscompiling, pair
 from benchmarks.models import variant
+from benchmarks.tiny import tiny_model
 from tests.conftest import IDS
 
 pytestmark = pytest.mark.slow
@@ -115,6 +116,14 @@ def test_a_small_factor_that_only_the_compiled_code_has_is_found(layer):
     assert (verdict.status, verdict.side, verdict.trigger) == ("diverge", "b", ("compile",)), (
         verdict
     )
+
+
+@pytest.mark.parametrize(("length", "module"), [(100, None), (1000, "model.rotary_emb")])
+def test_rounded_frequencies_are_judged_as_they_are_uncompiled(length, module):
+    a, b = tiny_model("olmo2"), tiny_model("olmo2").half()
+    ask = {"prompts": [[3 + n % 200 for n in range(length)]], "new_tokens": 1}
+    plain, compiled = (wb.compare(a, side, **ask).verdict for side in (b, whole(b, "eager")))
+    assert (compiled.module, compiled.trigger) == (plain.module, ()) == (module, ())
 
 
 def test_a_fault_that_only_the_uncompiled_code_has_is_not_laid_on_the_compiled_side():

@@ -56,7 +56,8 @@ class Replay:
         self.is_moe = is_moe(reference.skeleton) or any(r.is_choice for r in trace.records())
         tables = {name: s.dtype for name, s in trace.manifest.weights.items() if s.buffer}
         self.with_tables = {name.rpartition(".")[0] for name in tables}
-        rounded = (name for name, dtype in tables.items() if not is_fine(unit_roundoff(dtype)))
+        rounded = {name: x for name, x in tables.items() if not is_fine(unit_roundoff(x))}
+        self._unseen_tables = rounded if trace.manifest.detail.compiled else {}
         self.with_rounded_tables = {name.rpartition(".")[0] for name in rounded}
         self.kv_cache = reference.kv_cache(side)
         self.blocks = Blocks(trace, reference.skeleton)
@@ -95,7 +96,14 @@ class Replay:
 
     def model(self, dtype: torch.dtype, attention: str = "eager") -> LazyModel:
         if (dtype, attention) not in self._models:
-            self._models[dtype, attention] = self.reference.model(self.side, dtype, attention)
+            lazy = self._models[dtype, attention] = self.reference.model(
+                self.side, dtype, attention
+            )
+            # `model.half()` rounds RoPE's frequencies. Compiled code does not show their module,
+            # which alone answers for that, so the attention is judged on the rounded ones.
+            for name, table in lazy.model.named_buffers() if self._unseen_tables else ():
+                if stored := self._unseen_tables.get(name):
+                    table.data = table.to(getattr(torch, stored)).to(table.dtype)
         return self._models[dtype, attention]
 
     def exact_model(self, dtype: torch.dtype, attention: str = "eager") -> LazyModel:
