@@ -64,6 +64,8 @@ def _advice(comparison: Comparison) -> str:
     if seen.is_audit or not 0 < len(names) <= _MOST_SETTINGS:
         return fix
     theirs = {s.name: (s.group, getattr(s, other_side(side))) for s in seen.settings if s.differs}
+    asked = (s for s in seen.settings if s.group == "asked" and getattr(s, other_side(side)))
+    theirs |= {s.name: (s.group, getattr(s, other_side(side))) for s in asked}  # as one types it
     ways = [_as_typed(name, *theirs.get(name, ("", None))) for name in names]
     other = other_side(side).upper()
     return sentences(fix, f"Side {other}, with {listing(ways)}, shows no such fault.")
