@@ -14,6 +14,7 @@ from tests.conftest import IDS, save
 CHOSEN = [
     Run("4.42.4", "gemma2/soft_cap", "sdpa"),
     Run("4.42.4", "qwen2/yarn"),
+    Run("4.46.3", "qwen2/window"),
     Run("4.38.1", "mistral/window", "sdpa"),
     Run("4.38.1", "llama", length=600, autocast=True),
     Run("4.40.2", "mamba"),

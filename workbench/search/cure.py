@@ -106,7 +106,7 @@ class Cure:
         loads = 0
         for change in self.switches():
             text = ",".join(
-                f"{key}={value}" if value else f"no {key}" for key, value in change.items()
+                f"{key}={value}" if value else f"leave out {key}" for key, value in change.items()
             )
             if any(trial.cured for trial in trials):
                 break

@@ -25,12 +25,13 @@ _NO_EFFECT = re.compile(
     | return_dict | output_\w+s | use_cache | chunk_size_feed_forward  # the same values, otherwise
     | init(ializer)?_(range|std|factor) | \w*(dropout|pdrop|layerdrop)\w* | \w+_loss_(coef|alpha)
     | gradient_checkpointing | pretraining_tp  # these and the line above act only in training
-    | type | max_window_layers | use_sliding_window  # through rope_type, layer_types and the window
     # The rest are judged elsewhere: as settings, generation settings, token ids or weights.
     | dtype | torch_dtype | quantization_config | (bos|eos|pad)_token_id | tie_word_embeddings
     | vocab_size | intermediate_size""",
     re.VERBOSE,
 )
+# These act as a config is loaded, through rope_type, layer_types and the window.
+_SET_OTHERS = ("type", "max_window_layers", "use_sliding_window")
 _SHARED_CODE = ("cache_utils", "masking_utils", "modeling_rope_utils")
 
 
@@ -82,7 +83,7 @@ def _walk(
 ) -> Iterator[Difference]:
     for key in {**one, **two}:
         x, y = one.get(key), two.get(key)
-        if x == y or has_no_effect(key):
+        if x == y or has_no_effect(key) or key in _SET_OTHERS:
             continue
         if isinstance(x, dict) and isinstance(y, dict):
             yield from _walk(x, y, counts_alone, f"{at}{key}.")
