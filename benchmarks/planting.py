@@ -42,16 +42,21 @@ def with_fault(config: str | wb.Config, switch: Path) -> wb.Config:
 
 
 def planted_traces(
-    config: str, model: Any, follow: wb.Trace, faults: Sequence[str], level: str = "full"
+    config: str | wb.Config,
+    model: Any,
+    follow: wb.Trace,
+    faults: Sequence[str],
+    level: str = "full",
 ) -> dict[str, wb.Trace]:
     """A trace for each fault, fed the tokens of `follow`. The name "" plants nothing.
 
     The settings that load the planting worker are left out of the traces, which carry a label.
     """
+    config = wb.Config.parse(config) if isinstance(config, str) else config
     with tempfile.TemporaryDirectory() as folder:
         switch, traces = Path(folder) / "fault", {}
         (side,) = read_sides([with_fault(config, switch)], model)
-        own = {*wb.Config.parse(config).pairs(), "arg.enforce_eager"}
+        own = {*config.pairs(), "arg.enforce_eager"}
         rig = {key for key in side.config.pairs() if key.startswith(("env.", "arg."))} - own
         with side.session("planted") as session:
             for fault in faults:
