@@ -59,6 +59,9 @@ def main() -> None:
         rows = PROMPT_TOKENS + _STEPS[0] - 1
         unit, _ = in_a_process(multiply, folder, rows, args.device)
         print(f"| Dequantise once, and multiply {rows} rows | {unit:.1f} s | 1 | |", flush=True)
+        both, _ = in_a_process(multiply, folder, 2 * rows, args.device)
+        cells = f"{both:.1f} s | {both / unit:.2f} |"
+        print(f"| The same for an audit's two runs, {2 * rows} rows | {cells} |", flush=True)
         for steps in _STEPS:
             took, peak = in_a_process(audit, folder, steps, args.device)
             cells = f"{took:.1f} s | {took / unit:.2f} | {peak:,} MiB"

@@ -165,7 +165,7 @@ def test_a_small_set_cures_and_its_figures_are_true(dense, folder, result, searc
 
 
 def test_the_set_shows_everywhere_as_an_emulation(result, search, tmp_path):
-    panel = CurePanel(Jobs(), print)
+    panel = CurePanel(Jobs(), print, print)
     panel.show(result)
     page = result.to_html(tmp_path / "report.html", redact=True).read_text()
     widget = panel._found.children[0].children[0].value
