@@ -43,6 +43,8 @@ def test_every_view_tells_the_same_parts_in_order_and_in_plain_words(scaled, tmp
     assert scaled.verdict.module in told["Where"] and "scaling" in told["Why"]
     assert labelled(scaled.to_markdown()) == told
     assert re.search(r"(?s)\bWhat .*\bWhere .*\bWhy .*\bCure .*\bScope ", page)
+    glossary = page.rpartition("How to read this")[2]
+    assert "far more where" in glossary and "which modules were recorded" in glossary
     for text in (repr(scaled), page, scaled.to_markdown()):
         assert not re.search(DIALECT, text)
 

@@ -253,6 +253,8 @@ def test_a_triage_is_in_the_history_and_in_the_python_tab(tmp_path):
     press(bench, "Triage B")
     triaged = bench.result
     assert "wb.triage(" in bench._python.value and "a triage of B" in str(bench.history.box)
+    assert triaged.verdict.trigger == ("dtype",) and "triggered by dtype" in bench._headline.value
+    assert bench._overview.value.count('class="wb-copy"') == 2  # the failing and the working one
     press(bench, "Run")
     assert "wb.compare(" in bench._python.value
     bench.history.box.children[-1].children[0].click()
