@@ -223,8 +223,8 @@ def separating_run(table: list[Setting], causes: list[str], can_run: bool) -> st
     """A third run that tells one of several differences from the rest."""
     in_a = {s.name: s.a for s in table if s.group == "in effect"}
     in_a |= {s.name: s.a for s in table if s.group == "asked" and s.a}
-    is_bound = {"engine": "checkpoint" in causes}  # A's engine may not load B's checkpoint
-    free = (name for name in causes if name in _SWITCHABLE and not is_bound.get(name))
+    bound = ["engine"] if "checkpoint" in causes else []  # A's may not load B's checkpoint
+    free = (name for name in causes if name in _SWITCHABLE and name not in bound)
     name = next((name for name in free if in_a.get(name)), None)
     if name is None:
         return "These runs do not show which of them matters."
