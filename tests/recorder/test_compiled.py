@@ -126,6 +126,13 @@ def test_rounded_frequencies_are_judged_as_they_are_uncompiled(length, module):
     assert (compiled.module, compiled.trigger) == (plain.module, ()) == (module, ())
 
 
+def test_rounded_frequencies_in_a_saved_compiled_trace_do_not_agree():
+    ask = {"prompts": [[3 + n % 200 for n in range(1000)]], "new_tokens": 1}
+    trace = wb.capture(whole(tiny_model("olmo2").bfloat16(), "eager"), **ask)
+    verdict = wb.compare(tiny_model("olmo2"), trace).verdict
+    assert verdict.status == "diverge" and "frequencies" in verdict.summary, verdict
+
+
 def test_a_fault_that_only_the_uncompiled_code_has_is_not_laid_on_the_compiled_side():
     class RightWhenCompiled(LlamaMLP):
         def forward(self, x):

@@ -57,7 +57,9 @@ class Replay:
         tables = {name: s.dtype for name, s in trace.manifest.weights.items() if s.buffer}
         self.with_tables = {name.rpartition(".")[0] for name in tables}
         rounded = {name: x for name, x in tables.items() if not is_fine(unit_roundoff(x))}
-        self._unseen_tables = rounded if trace.manifest.detail.compiled else {}
+        # Only a side that can run again has its tables judged later, in an eager capture.
+        is_left_for_later = trace.manifest.detail.compiled and reference.sides[side].trace is None
+        self._unseen_tables = rounded if is_left_for_later else {}
         self.with_rounded_tables = {name.rpartition(".")[0] for name in rounded}
         self.kv_cache = reference.kv_cache(side)
         self.blocks = Blocks(trace, reference.skeleton)
