@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -41,6 +42,8 @@ def multiply(folder: str, rows: int, device: str) -> float:
 
 
 def audit(folder: str, steps: int, device: str) -> float:
+    import_module("workbench.api")  # neither figure counts its imports
+
     def work() -> None:
         result = wb.audit(Path(folder) / f"{steps}.zip", replay_device=device)
         if result.verdict.status != "agree" or not result.table.added_b.notna().all():

@@ -31,7 +31,8 @@ class HeapTrimmer:
 
     def __call__(self) -> None:
         with suppress(OSError):
-            resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+            pages, of_files = map(int, Path("/proc/self/statm").read_bytes().split()[1:3])
+            resident = (pages - of_files) * mmap.PAGESIZE
             if self._settled is None:
                 self._settled = resident
             elif resident > self._settled + _SLACK_BYTES:
@@ -42,13 +43,14 @@ class HeapTrimmer:
 @contextmanager
 def young_collections_only() -> Iterator[None]:
     """A trace has tens of thousands of records. Making them sets off the collection of all objects,
-    those of torch and transformers too, which frees nothing and takes a third of a second.
+    those of torch and transformers too, which frees nothing and takes a third of a second. Nor
+    is anything moved to the oldest generation meanwhile, as each move brings that collection nearer.
     """
     before = gc.get_threshold()
     if before[2] == _NEVER:  # an outer call, or another thread's, will put it back
         yield
         return
-    gc.set_threshold(*before[:2], _NEVER)
+    gc.set_threshold(before[0], _NEVER, _NEVER)
     try:
         yield
     finally:

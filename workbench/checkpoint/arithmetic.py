@@ -42,6 +42,8 @@ class _OwnKernels:
         name, value = "allow_tf32", cast("object", False)
         if hasattr(holders[0], "fp32_precision"):
             holders[1] = backends.cudnn.conv  # type: ignore[attr-defined]
+            # On a CPU with AMX, a matmul precision of "medium" multiplies in bfloat16.
+            holders += filter(None, (getattr(backends.mkldnn, n, None) for n in ("matmul", "conv")))
             name, value = "fp32_precision", "ieee"
         for holder in holders:
             self._undo.callback(setattr, holder, name, getattr(holder, name))

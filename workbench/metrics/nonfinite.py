@@ -52,7 +52,7 @@ def find_nonfinite(ours: Ranges, theirs: Ranges, side: SideName) -> NonFinite:
     first_in_padding: dict[int, Finding] = {}
     findings = []
     records = [record for record in trace.manifest.tensors if record.run == 0]
-    records = [r for r in records if ours.of(r).bad_rows or ours.of(r).bad_padding]
+    records = [r for r in records if ours.of(r).has_nonfinite]
     for record in sorted(records, key=lambda r: (r.order, r.rank)):
         extent, rows = ours.of(record), trace.rows(record)
         if is_mask(record, ours, theirs):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -28,6 +29,11 @@ class Extent:
     @property
     def nonfinite(self) -> int:
         return self.nan + self.inf
+
+    @property
+    def has_nonfinite(self) -> bool:
+        """Padded rows count here."""
+        return bool(self.bad_rows or self.bad_padding)
 
     @property
     def largest(self) -> float:
@@ -63,12 +69,16 @@ def _extent(values: torch.Tensor, padding: tuple[bool, ...], first_row: int) -> 
     )
 
 
+# A search compares one A with many runs.
+_MEASURED: WeakKeyDictionary[Trace, dict[tuple[int, int], Extent]] = WeakKeyDictionary()
+
+
 class Ranges:
     """The extent of every tensor of a trace. Each is read once, however many aliases it has."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self._extents: dict[tuple[int, int], Extent] = {}
+        self._extents = _MEASURED.setdefault(trace, {})
         self._packs: set[tuple[int, tuple[int, int]]] = set()
         self._has_encoder = any("encoder" in step.streams for step in trace.manifest.steps)
 
@@ -120,7 +130,9 @@ class Ranges:
         return sum(extents, Extent())
 
     def site(self, module: str) -> Extent:
-        return sum(map(self.whole, self.trace.sites.get(module, [])), Extent())
+        extents = list(map(self.whole, self.trace.sites.get(module, [])))
+        largest = Extent(max((extent.max_abs for extent in extents), default=0.0))
+        return sum((extent for extent in extents if extent.has_nonfinite), largest)
 
     @cached_property
     def past_fp16(self) -> dict[str, float]:

@@ -53,6 +53,7 @@ _MOST_OF_DISK = 0.25  # of the free space, for one entry
 _MOST_FILES = 50_000  # in one source tree
 
 Facts = dict[str, Any]
+_opened: list[Trace] = []  # the latest two hits, with the indexes that were built on them
 
 
 class _UnknownError(Exception):
@@ -93,6 +94,7 @@ def _caption(path: Path) -> str:
 def clear() -> int:
     """Remove every entry, and say how many traces there were. Open traces stay readable."""
     traces = len(_entries("zip"))
+    _opened.clear()
     for path, _ in _entries():
         try:
             path.unlink(missing_ok=True)
@@ -175,6 +177,9 @@ def _entries(kind: str = "*") -> list[tuple[Path, os.stat_result]]:
 def _open(path: Path) -> Trace | None:
     try:
         trace = Trace(path, verify=False)  # all of it is tested now, while a run can replace it
+        trace = next(
+            (t for t in _opened if os.path.sameopenfile(t.fileno(), trace.fileno())), trace
+        )
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None or trace.failed:
                 return None
@@ -184,6 +189,7 @@ def _open(path: Path) -> Trace | None:
         os.utime(path)
     # As with a fresh run, no command may name this file. Set late, the flag deletes nothing.
     trace.temporary = True
+    _opened[:] = [*(other for other in _opened[-1:] if other is not trace), trace]
     return trace
 
 
@@ -203,6 +209,7 @@ def _evict(newest: Path, limit: float) -> None:
     for oldest, status in entries:
         if total > limit and oldest != newest:
             oldest.unlink(missing_ok=True)
+            _opened[:] = [trace for trace in _opened if trace.path != oldest]
             total -= status.st_size
 
 

@@ -27,10 +27,13 @@ NORM, BOUNDS, PROJECTED = 0, slice(1, 3), slice(3, None)
 @lru_cache(maxsize=64)
 def fixed_noise(rows: int, columns: int, seed: int = 0) -> torch.Tensor:
     """`[rows, columns]` with mean 0 and variance 1, the same in every version of torch."""
-    state = torch.arange(rows * columns, dtype=torch.int64) + (seed * 7919 + 1) * 104729
+    first = (seed * 7919 + 1) * 104729
+    state = torch.arange(first, first + rows * columns, dtype=torch.int64)
+    shifted = torch.empty_like(state)  # in place: a new worker is slow to touch fresh memory
     for multiplier in (0x45D9F3B, 0x119DE1F3, 0x2C1B3C6D):
-        state = ((state ^ (state >> 15)) & 0xFFFFFFFF) * multiplier & 0xFFFFFFFF
-    return ((state.double() / 2**32 - 0.5) * math.sqrt(12)).float().reshape(rows, columns)
+        state ^= torch.bitwise_right_shift(state, 15, out=shifted)
+        state.bitwise_and_(0xFFFFFFFF).mul_(multiplier).bitwise_and_(0xFFFFFFFF)
+    return state.double().div_(2**32).sub_(0.5).mul_(math.sqrt(12)).float().reshape(rows, columns)
 
 
 @lru_cache(maxsize=256)

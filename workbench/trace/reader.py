@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -49,7 +50,7 @@ from workbench.trace.tables import DamagedError
 from workbench.trace.validate import OversizedError, read_manifest
 
 Key = tuple[int, str, int, str, str]
-_OF_ONE_RUN = ("_ranks", "sites", "spans", "judged")
+_OF_ONE_RUN = ("_lowest", "_ranks", "sites", "spans", "judged")
 
 
 class Trace:
@@ -171,12 +172,26 @@ class Trace:
 
     @cached_property
     @young_collections_only()
+    def _lowest(self) -> dict[tuple[int, Key], Record]:
+        """By run and key, in execution order: the record of the lowest rank that has one."""
+        if self._ranks:
+            records = [ranks[0] for ranks in self._ranks.values()]
+        else:
+            records = list(self._with_recorded_owners())
+        index: dict[tuple[int, Key], Record] = {}
+        for record in sorted(records, key=attrgetter("order")):
+            index.setdefault((record.run, record.key), record)
+        return index
+
+    @cached_property
+    @young_collections_only()
     def _ranks(self) -> dict[tuple[int, Key], list[Record]]:
+        """The same with every rank's record. Empty for a trace of one rank."""
         index: dict[tuple[int, Key], list[Record]] = {}
-        for record in sorted(self._with_recorded_owners(), key=lambda r: (r.rank, r.order)):
+        records = self._with_recorded_owners() if self.manifest.ranks > 1 else ()
+        for record in sorted(records, key=attrgetter("rank", "order")):
             index.setdefault((record.run, record.key), []).append(record)
-        # Each stage of a pipeline has only its own part of a step.
-        return dict(sorted(index.items(), key=lambda item: item[1][0].order))
+        return index
 
     def _with_recorded_owners(self) -> Iterable[Record]:
         """A module whose output was never recorded is judged with the one around it, which thus
@@ -198,7 +213,7 @@ class Trace:
 
     def records(self, run: int = 0) -> list[Record]:
         """One record for each tensor of a run, in execution order: that of its lowest rank."""
-        return [ranks[0] for key, ranks in self._ranks.items() if key[0] == run]
+        return [record for record in self._lowest.values() if record.run == run]
 
     def of_run(self, run: int) -> Trace:
         """One of the repeats, as a trace of its own."""
@@ -213,14 +228,15 @@ class Trace:
 
     def find(self, key: Key, run: int = 0) -> list[Record]:
         """Every rank's record of one tensor; none if it was not recorded."""
-        return self._ranks.get((run, key), [])
+        lowest = self._lowest.get((run, key))
+        return self._ranks.get((run, key)) or [lowest] if lowest else []
 
     def on_rank(self, key: Key, rank: int) -> Record | None:
         """That rank's record of a tensor, or else the lowest rank's."""
-        ranks = self._ranks.get((0, key))
-        if not ranks or ranks[0].rank == rank:
-            return ranks[0] if ranks else None
-        return next((record for record in ranks if record.rank == rank), ranks[0])
+        lowest = self._lowest.get((0, key))
+        if lowest is None or lowest.rank == rank:
+            return lowest
+        return next((record for record in self.find(key) if record.rank == rank), lowest)
 
     @cached_property
     def sites(self) -> dict[str, list[Record]]:
