@@ -1,6 +1,7 @@
 import os
 import shutil
 import stat
+import weakref
 from pathlib import Path
 
 import pytest
@@ -143,6 +144,20 @@ def test_a_damaged_entry_is_a_miss_and_is_mended(runs, damage):
     runs()
     entries()[0].write_bytes(damage(entries()[0].read_bytes()))
     assert runs() and not runs()
+
+
+def test_a_hit_reuses_the_opened_trace_until_its_entry_goes(side, trace, runs):
+    def hit():
+        return cache.cached(side, TASK, None, lambda: pytest.fail("the model ran"))
+
+    runs()
+    first = weakref.ref(hit())
+    assert hit() is first()
+    entries()[0].unlink()
+    assert runs() and hit() is not first()
+    latest = weakref.ref(hit())
+    cache.clear()
+    assert first() is None and latest() is None  # an open file would keep its disk space
 
 
 def test_the_least_recently_used_entry_goes_first(runs, trace, monkeypatch):
