@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # A file's tests stay on one core, since they share engine starts.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup engines older-vllm llama-cpp older-llama-cpp browser demo lab lint test test-fast real-bugs accuracy families sglang-families triton-sweep llama-cpp-sweep bench gpu-check notebooks clean
+.PHONY: setup engines older-vllm llama-cpp older-llama-cpp browser demo lab lint test test-fast real-bugs accuracy families sglang-families triton-sweep llama-cpp-sweep thresholds bench gpu-check notebooks clean
 
 setup: .venv/.ready
 
@@ -97,6 +97,9 @@ triton-sweep: setup .engines/vllm/.ready
 llama-cpp-sweep: setup older-llama-cpp
 	scripts/build-llama-cpp 6441 6999 7126 7700 7880 8606 8646
 	$(BIN)/python -m benchmarks.llama_cpp.sweep
+
+thresholds: setup engines older-vllm older-llama-cpp browser
+	$(PYTEST) -p benchmarks.thresholds
 
 bench: setup engines older-llama-cpp browser
 	$(BIN)/python -m pip install -q -e ".[peers]"

@@ -1,8 +1,9 @@
 """Time the README's triage command on SmolLM2 in fp16, with the trace cache off.
 
-    python -m benchmarks.triage [REVISION] [--rounds N]
+    python -m benchmarks.triage [REVISION] [--rounds N] [--overlay FOLDER]
 
-With a git revision, that is checked out in a temporary folder, and the two take turns.
+With a git revision, that is checked out in a temporary folder, and the two take turns. An
+overlay goes ahead on its path: a7ddd71 starts no vLLM after 0.33, which is in .engines/vllm-0.33.
 """
 
 from __future__ import annotations
@@ -36,10 +37,11 @@ def checked_out(revision: str, folder: Path) -> Path:
     return folder
 
 
-def seconds(tree: Path, report: Path) -> float:
+def seconds(tree: Path, report: Path, overlay: Path | None) -> float:
     """A run that does not end in `agree` did other work, so its time would mean nothing."""
     variables = {FOLDER_VARIABLE: str(ROOT / ".engines"), **os.environ}
-    variables |= {"PYTHONPATH": str(tree), "WORKBENCH_CACHE": "off"}
+    paths = os.pathsep.join(str(path.absolute()) for path in (tree, overlay) if path)
+    variables |= {"PYTHONPATH": paths, "WORKBENCH_CACHE": "off"}
     command = [sys.executable, "-m", "workbench", "triage", COMMAND, "--html", str(report)]
     # The search for a failing input takes as long as it is given.
     command += ["--minutes", "0"] * (tree / "workbench" / "search" / "inputs").is_dir()
@@ -58,6 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time the README's triage command.")
     parser.add_argument("revision", nargs="?", help="a git revision to time beside this tree")
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=1, metavar="N")
+    parser.add_argument("--overlay", type=Path, metavar="FOLDER", help="packages for that revision")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         trees = {OURS: ROOT}
@@ -70,7 +73,8 @@ def main() -> None:
         times: dict[str, list[float]] = {name: [] for name in trees}
         for _ in range(options.rounds):
             for name, tree in trees.items():
-                times[name].append(seconds(tree, Path(folder) / "report.html"))
+                overlay = None if name == OURS else options.overlay
+                times[name].append(seconds(tree, Path(folder) / "report.html", overlay))
     print("| Triage of SmolLM2 in fp16 | Median | Range | This tree takes |\n|---|---|---|---|")
     for name, own in times.items():
         median, ours = statistics.median(own), statistics.median(times[OURS])
