@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,8 @@ def _capture(engine: Any, folder: Path, lengths: list[int]) -> None:
                     signatures[name] = signature
                     loaded.workbench_labels = [f"planted fault: {plant.__name__.replace('_', ' ')}"]
                     session.run(
-                        Task.following(healthy.manifest, conditions=_SERVED), folder / f"{name}.zip"
+                        replace(Task.following(healthy.manifest), conditions=_SERVED),
+                        folder / f"{name}.zip",
                     )
     (folder / "planted.json").write_text(json.dumps(signatures))
 

@@ -7,6 +7,7 @@ import json
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def planted_traces(
         with side.session("planted") as session:
             for fault in faults:
                 switch.write_text(fault)
-                task = Task.following(follow.manifest, level=level)
+                task = replace(Task.following(follow.manifest), level=level)
                 traces[fault] = trace = session.run(task)
                 labels = trace.manifest.labels
                 if fault and trace.manifest.outcome.stage == "load":  # no model to carry a label

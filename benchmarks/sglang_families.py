@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def judged(family: str, folder: Path, pairs: str) -> tuple[str, str]:
         if healthy.failed:
             return "does not run", str(healthy.manifest.outcome.error)
         switch.write_text("wrong projection")
-        faulty = session.run(Task.following(healthy.manifest, conditions=_SERVED))
+        faulty = session.run(replace(Task.following(healthy.manifest), conditions=_SERVED))
     verdict = wb.audit(healthy, model=folder / "model").verdict
     if verdict.status != "agree":
         return f"healthy gives {verdict.status}", verdict.summary

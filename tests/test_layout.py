@@ -7,7 +7,7 @@ ORDER = [
     *("base", "config", "trace", "formats", "checkpoint", "recorder", "engines", "runner"),
     *("metrics", "reference", "replay", "crosschecks", "ports", "verdict", "explain"),
     *("float32", "pipeline", "placement", "search", "check", "follow_ups", "views"),
-    *("tensors", "patches", "result", "api", "gate", "risks", "widgets"),
+    *("tensors", "patches", "result", "options", "api", "gate", "risks", "widgets"),
     *("arguments", "cli", "__main__"),
 ]
 

@@ -6,10 +6,11 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, writable
@@ -52,11 +53,16 @@ from workbench.verdict.evidence import with_checkpoint_errors
 from workbench.views.command import Variable
 from workbench.views.sweep import Sweep
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from workbench.options import CompareOptions, Judging
+
 
 @young_collections_only()
 def compare(
-    a: SideLike | Callable[..., Any],
-    b: SideLike | Callable[..., Any],
+    a: SideLike | Callable[..., object],
+    b: SideLike | Callable[..., object],
     *,
     model: PathLike | None = None,
     prompts: Prompts | None = None,
@@ -292,11 +298,11 @@ def _given(
     replay: bool,
     device: str | None,
     earlier: PathLike | None = None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The options that a trace does not record, for the command that repeats the run."""
-    given: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "earlier": earlier}
+    given: dict[str, object] = {"model": model, "tokenizer": tokenizer, "earlier": earlier}
     given["replay_device"] = device and str(device)
-    named = {
+    named: dict[str, object] = {
         name: os.fspath(value) if isinstance(value, (str, os.PathLike)) else Variable(name)
         for name, value in given.items()
         if value is not None
@@ -334,7 +340,7 @@ def sweep(
     lengths: Sequence[int] | None = None,
     new_tokens: int | None = None,
     tokenizer: TokenizerLike = None,
-    **options: Any,
+    **options: Unpack[Judging],
 ) -> Sweep[Result]:
     """Compare each of `configs`, as B, with `reference`; with None, audit each.
 
@@ -342,38 +348,31 @@ def sweep(
     or repeated to each of those numbers of tokens. Other options go to `compare`.
     """
     leaders = [] if reference is None else [reference]
-    shared = {"model": model, "new_tokens": new_tokens, "tokenizer": tokenizer, **options}
 
     def read(side: SideLike) -> list[Side]:
         return read_sides([*leaders, side], model, tokenizer)
 
     def judge(side: SideLike, asked: Prompts | None) -> Result:
-        if reference is None:
-            return audit(side, prompts=asked, **shared)
-        return compare(reference, side, prompts=asked, **shared)
+        run = audit if reference is None else partial(compare, reference)
+        return run(
+            side, model=model, prompts=asked, new_tokens=new_tokens, tokenizer=tokenizer, **options
+        )
 
     task = first_task(prompts, _or_usual(new_tokens), options.get("repeats", 1))
     cells = run_cells(configs, prompts, task, lengths, read, judge)
     return Sweep("its checkpoint in float32" if reference is None else label_of(reference), cells)
 
 
-def bisect(
-    a: SideLike,
-    b: SideLike,
-    *,
-    model: PathLike | None = None,
-    tokenizer: TokenizerLike = None,
-    **options: Any,
-) -> Bisection:
+def bisect(a: SideLike, b: SideLike, **options: Unpack[CompareOptions]) -> Bisection:
     """Take the broken side back towards the good one, a setting at a time, and keep each change
     under which it stays broken in the same way. What cannot be taken back is the cause.
     """
-    sides = read_sides([a, b], model, tokenizer)
+    sides = read_sides([a, b], options.pop("model", None), options.pop("tokenizer", None))
     if not all(side.is_config for side in sides):
         raise UsageError("bisect runs both sides again. Give two configurations, not traces.")
     if any(side.is_server for side in sides):
         raise UsageError("bisect changes settings, and a server's cannot be changed. Use compare.")
     first = compare(*sides, **options)
-    rest = {key: value for key, value in options.items() if key not in ("prompts", "new_tokens")}
+    options.update({"prompts": None, "new_tokens": None})  # the traces have them
     traces = (first.trace_a, first.trace_b)
-    return separate(sides, traces, first.verdict, lambda x, y: compare(x, y, **rest).verdict)
+    return separate(sides, traces, first.verdict, lambda x, y: compare(x, y, **options).verdict)

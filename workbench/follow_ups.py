@@ -54,8 +54,9 @@ def answered(question: Question, device: torch.device | None) -> Investigation:
         return answer(dataclasses.replace(question, sides=sides, traces=traces), device)
 
     case = answer(question, device)
-    unloaded = [s for s, trace in question.traces.items() if trace.manifest.outcome.stage == "load"]
-    if errors := [e for name in unloaded for e in checkpoint_errors(question.sides[name])]:
+    unloaded = [question.sides[name] for name, own in question.traces.items() if own.failed_to_load]
+    # Two sides with one checkpoint find the same errors in it.
+    if errors := [*dict.fromkeys(error for side in unloaded for error in checkpoint_errors(side))]:
         return dataclasses.replace(case, evidence=with_checkpoint_errors(case.evidence, errors))
     return followed_up(case, rejudge)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 from workbench.api import compare
 from workbench.base.errors import UsageError
@@ -13,14 +13,19 @@ from workbench.base.text import number
 from workbench.result import Result
 from workbench.runner.sides import SideLike
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from workbench.options import CompareOptions
+
 
 def assert_agree(
-    a: SideLike | Callable[..., Any],
-    b: SideLike | Callable[..., Any],
+    a: SideLike | Callable[..., object],
+    b: SideLike | Callable[..., object],
     *,
     max_kl: float | None = None,
     report: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[CompareOptions],
 ) -> Result:
     """For a test suite: `compare`, and fail with the verdict's summary unless the two agree, with
     a mean KL of at most `max_kl`. A failure writes the HTML report to `report`.

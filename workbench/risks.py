@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
 
 from workbench.api import capture
 from workbench.base.errors import UsageError
-from workbench.base.files import PathLike
 from workbench.explain.forecast import forecast
 from workbench.metrics.dtypes import limits
 from workbench.reference.model import NoReferenceError, Reference
@@ -18,8 +17,13 @@ from workbench.runner.pair import whole_number
 from workbench.runner.sides import SideLike, read_sides
 from workbench.search.what_if import layers_at_risk
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-def fp16_overflows(side: SideLike, **options: Any) -> pd.DataFrame:
+    from workbench.options import CaptureOptions
+
+
+def fp16_overflows(side: SideLike, **options: Unpack[CaptureOptions]) -> pd.DataFrame:
     """From a bfloat16 or float32 run alone, the modules whose values would not fit in float16.
 
     `side` is a trace, or anything that `capture` takes, with its options. `operation` is what
@@ -30,7 +34,8 @@ def fp16_overflows(side: SideLike, **options: Any) -> pd.DataFrame:
     Whatever could not be looked at has a row with no module, and the reason in `not_seen`. So an
     empty table means that nothing overflows on these prompts.
     """
-    trace = capture(side, **{"level": "full", **options})
+    options.setdefault("level", "full")
+    trace = capture(side, **options)
     if trace.failed:
         raise UsageError(
             f"The run failed ({trace.manifest.outcome.error}). Use one that completes."
@@ -53,7 +58,7 @@ def fp16_overflows(side: SideLike, **options: Any) -> pd.DataFrame:
 
 
 def what_if(
-    side: SideLike, *, sms: int, tp: int = 1, model: PathLike | None = None, **options: Any
+    side: SideLike, *, sms: int, tp: int = 1, **options: Unpack[CaptureOptions]
 ) -> pd.DataFrame:
     """An emulation: redo each quantised linear, on its recorded inputs, with its sum split as a GPU
     with `sms` multiprocessors would split it at this `tp`. The layers most at risk come first.
@@ -62,8 +67,8 @@ def what_if(
     A100 has 108.
     """
     sms, tp = whole_number("sms", sms, 1), whole_number("tp", tp, 1)
-    trace = capture(side, model=model, **options)
-    (source,) = read_sides([trace], model)
+    trace = capture(side, **options)
+    (source,) = read_sides([trace], options.get("model"))
     try:
         both = Reference({"a": source, "b": source}, {"a": trace, "b": trace}, torch.device("cpu"))
         both.require_readable()

@@ -1,6 +1,6 @@
 """Time a full capture of SmolLM2's prefill in llama.cpp, against the same request unrecorded.
 
-Both go to one running llama-server, in turns. Recording ends when every node is on the tape. The
+Both go to one running llama-server, in turns. Recording ends when every node is logged. The
 whole capture also has the run without hooks, and writes the trace.
 """
 

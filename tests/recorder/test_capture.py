@@ -280,7 +280,7 @@ def test_a_chat_template_that_drops_a_message_is_a_fault_of_the_inputs(template,
 
 @pytest.mark.parametrize("level", ["full", "fingerprint"])
 @pytest.mark.parametrize("room", [2**27, 9000], ids=["whole steps", "overflowing"])
-def test_taped_decode_steps_hold_what_immediate_ones_do(monkeypatch, level, room):
+def test_buffered_decode_steps_hold_what_immediate_ones_do(monkeypatch, level, room):
     def captured():
         model, calls = variant("mixtral"), iter(range(99))
         block = model.model.layers[1]
@@ -296,13 +296,13 @@ def test_taped_decode_steps_hold_what_immediate_ones_do(monkeypatch, level, room
         trace = wb.capture(model, prompts=IDS, new_tokens=8, level=level)
         return [(r.key, r.parent, r.axes, r.shape) for r in trace.records()], trace
 
-    monkeypatch.setattr("workbench.recorder.tape._MOST_BYTES", room)
-    layout, taped = captured()
-    monkeypatch.setattr("workbench.recorder.tape._MOST_BYTES", 0)
+    monkeypatch.setattr("workbench.recorder.step_buffer._MOST_BYTES", room)
+    layout, buffered = captured()
+    monkeypatch.setattr("workbench.recorder.step_buffer._MOST_BYTES", 0)
     expected, immediate = captured()
     assert layout == expected
     assert sum(key[1].endswith("1.post_attention_layernorm") and key[2] for key, *_ in layout) == 2
-    for ours, theirs in zip(taped.records(), immediate.records()):
+    for ours, theirs in zip(buffered.records(), immediate.records()):
         assert torch.allclose(
-            taped.read(ours), immediate.read(theirs), atol=1e-5 * (level != "full"), rtol=0
+            buffered.read(ours), immediate.read(theirs), atol=1e-5 * (level != "full"), rtol=0
         )

@@ -12,7 +12,7 @@ import torch
 import workbench as wb
 from benchmarks.models import base, prompts
 from workbench.config.conditions import CONDITIONS
-from workbench.crosschecks.logprobs import Scored
+from workbench.crosschecks.scored import Scored
 from workbench.engines.common.batches import unhooked_error
 from workbench.engines.common.sketches import in_use
 from workbench.engines.task import Task

@@ -11,7 +11,7 @@ import workbench as wb
 from benchmarks.models import base, variant
 from tests.conftest import byte_tokenizer
 from tests.views.test_report import exports
-from workbench.crosschecks.logprobs import Scored
+from workbench.crosschecks.scored import Scored
 from workbench.metrics.findings import Check
 from workbench.search.triage import Start, Triage
 from workbench.search.trials import CureSearch, Trial

@@ -44,7 +44,7 @@ class HeapTrimmer:
 def young_collections_only() -> Iterator[None]:
     """A trace has tens of thousands of records. Making them sets off the collection of all objects,
     those of torch and transformers too, which frees nothing and takes a third of a second. Nor
-    is anything moved to the oldest generation meanwhile, as each move brings that collection nearer.
+    is anything moved to the oldest generation meanwhile: each move brings that collection nearer.
     """
     before = gc.get_threshold()
     if before[2] == _NEVER:  # an outer call, or another thread's, will put it back

@@ -21,6 +21,8 @@ _REPLICATED = (
     *("gate", "router", "shared_expert_gate"),
 )
 
+_KV_HEADS = "KV heads"
+
 
 def _experts_stay_whole(config: Config) -> bool:
     return bool(config.engine_arguments().get("enable_expert_parallel"))
@@ -31,7 +33,7 @@ def check_sizes(inventory: Inventory, config: Config) -> Iterator[CheckFinding]:
     mlp = None if whole and _only_experts(inventory) else dimension(model, "mlp")
     sizes = {
         "attention heads": dimension(model, "heads"),
-        "KV heads": dimension(model, "kv_heads"),
+        _KV_HEADS: dimension(model, "kv_heads"),
         "MLP channels (intermediate size)": mlp,
         "channels of each expert": None if whole else model.get("moe_intermediate_size"),
     }
@@ -41,9 +43,7 @@ def check_sizes(inventory: Inventory, config: Config) -> Iterator[CheckFinding]:
             f"{size} {what}"
             for what, size in sizes.items()
             if isinstance(size, int) and size % ranks
-            if not (
-                what == "KV heads" and spec_of(config).replicates_kv_heads and ranks % size == 0
-            )
+            if not (what is _KV_HEADS and spec_of(config).replicates_kv_heads and ranks % size == 0)
         ]
 
     fitting = [str(n) for n in range(1, (sizes["attention heads"] or 1) + 1) if not misfits(n)]

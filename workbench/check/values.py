@@ -40,7 +40,7 @@ def _extremes(files: Tensors, key: str) -> Extremes:
 def _usual(sample: torch.Tensor, is_matrix: bool) -> float:
     """The magnitude that most of a weight's non-zero values stay under, within trained bounds."""
     sample = sample[sample.isfinite() & (sample > 0)]
-    size = float(sample.kthvalue(math.ceil(t.USUAL_SHARE * len(sample)))[0]) if len(sample) else 0
+    size = float(sample.kthvalue(math.ceil(t.MOST * len(sample)))[0]) if len(sample) else 0
     return min(max(size, t.USUAL_MATRIX if is_matrix else t.USUAL_VECTOR), t.LARGEST_USUAL)
 
 
@@ -52,7 +52,7 @@ def check_values(
     may_be_zero: bool = False,
     is_trained: bool = False,
 ) -> Iterator[CheckFinding]:
-    """Only a tensor that `is_trained` has a usual size: codes, scales and masks have none. A sound
+    """Only a tensor that `is_trained` has a usual size: codes, scales and masks have none. A good
     tensor is read once, and a damaged one again for the indices.
     """
     entry = files.entries[key]

@@ -77,9 +77,9 @@ def _attend(
     wanted = choose(length) if choose else None
     mask = rest[0] if rest else named.get("attention_mask")
     is_long = choose is not None and length > LONGEST_WHOLE and len(rest) < 2
-    is_idle = wanted is not None and not bool(wanted.any())
+    is_skipped = wanted is not None and not bool(wanted.any())
     # With no mask, a function may take the call for causal, and count positions from its start.
-    if not (is_idle or (is_long and _has_row_for_each(mask, length))):
+    if not (is_skipped or (is_long and _has_row_for_each(mask, length))):
         return attend(module, query, key, value, *rest, **named)
     output = query.new_zeros(batch, length, heads, value.shape[-1])
     named.pop("attention_mask", None)
@@ -88,7 +88,7 @@ def _attend(
     # A fused kernel, which takes a boolean mask, keeps no scores. It has no form in float64.
     is_fused = mask is not None and mask.dtype == torch.bool and query.dtype != torch.float64
     size = max(_FEWEST_QUERIES, budget // (batch * (1 if is_fused else heads) * key.shape[2]))
-    for start in () if is_idle else range(0, length, size):
+    for start in () if is_skipped else range(0, length, size):
         stop = min(start + size, length)
         some: Any = slice(None) if wanted is None else wanted[start:stop].nonzero()[:, 0]
         if wanted is not None and not len(some):

@@ -192,7 +192,7 @@ def empty_copy(model: nn.Module, swaps: Mapping[int, object] | None = None) -> n
     for module in model.modules():
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
             memo[id(hooks)] = type(hooks)()
-    twin = copy.deepcopy(model, memo)
-    for module in twin.modules():
+    empty = copy.deepcopy(model, memo)
+    for module in empty.modules():
         vars(module).pop("forward", None)
-    return twin.eval()
+    return empty.eval()

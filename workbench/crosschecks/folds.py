@@ -1,8 +1,8 @@
 """AWQ and SmoothQuant move a factor for each channel between a linear and what feeds it.
 
 Such a copy is no rounding of the original, weight by weight. It is a rounding of the original's
-twin: the same dense weights, with those factors. So the factors are fitted, and the twin is run to
-prove that they cancel.
+counterpart: the same dense weights, with those factors. So the factors are fitted, and the
+counterpart is run to prove that they cancel.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ Outputs = dict[str, torch.Tensor]  # [groups, tokens, features]: one group, or o
 
 
 @dataclass(frozen=True)
-class Twin:
+class DenseCounterpart:
     """A quantised side's weights before they were rounded."""
 
     sources: Sources
@@ -66,7 +66,7 @@ def _parent(weight: str) -> str:
     return weight.rsplit(".", 2)[0]
 
 
-def dense_twin(reference: Reference, side: SideName) -> Twin:
+def dense_counterpart(reference: Reference, side: SideName) -> DenseCounterpart:
     """There are factors only if dense weights differ too, or beside one that is no rounding."""
     sources = reference.sources
     if side not in reference.factors:
@@ -75,7 +75,7 @@ def dense_twin(reference: Reference, side: SideName) -> Twin:
             parents = {_parent(name) for name in names if reference.misfit(side, name)}
             names = [name for name in names if _parent(name) in parents]
         reference.factors[side] = {name: fitted_factors(sources, side, name) for name in names}
-    return Twin(sources, side, reference.factors[side])
+    return DenseCounterpart(sources, side, reference.factors[side])
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class Uncancelled:
     dense: str | None = None  # the changed dense weight, if it alone is the cause
 
 
-def uncancelled(reference: Reference, twin: Twin) -> list[Uncancelled]:
+def uncancelled(reference: Reference, counterpart: DenseCounterpart) -> list[Uncancelled]:
     """Each block, and each part of one, runs on the original's inputs."""
-    side, sources = twin.side, reference.sources
+    side, sources = counterpart.side, reference.sources
     blocks = [name for name in blocks_of(reference.traces[side]) if name != ROOT]
     modules = hookable(reference.skeleton)
     spans = [n for n, m in modules.items() if n.rpartition(".")[0] in blocks and m._modules]
@@ -110,12 +110,16 @@ def uncancelled(reference: Reference, twin: Twin) -> list[Uncancelled]:
     # The control has only one half of each fold.
     firsts = {
         _parent(n): n
-        for n in reversed(list(twin.folded))
+        for n in reversed(list(counterpart.folded))
         if not sources.changed and reference.misfit(side, n)
     }
-    half = twin.folded if sources.changed else {n: twin.folded[n] for n in firsts.values()}
-    own, rounded = errors(twin), errors(None)
-    control = errors(replace(twin, folded=half, own_dense=False))
+    half = (
+        counterpart.folded
+        if sources.changed
+        else {n: counterpart.folded[n] for n in firsts.values()}
+    )
+    own, rounded = errors(counterpart), errors(None)
+    control = errors(replace(counterpart, folded=half, own_dense=False))
     allowed = {n: (t.FOLD_LEFT_OVER * rounded[n]).clamp(min=_NORM_ROUNDING) for n in own}
     halved = {enclosing(name, own) for name in firsts.values()}
     found: list[Uncancelled] = []
@@ -123,17 +127,20 @@ def uncancelled(reference: Reference, twin: Twin) -> list[Uncancelled]:
         error, helps = float(own[span].max()), t.FOLD_HELPS * control[span] + t.SAME_SKETCH
         near = [name for name in sources.changed if block_of(name) == block_of(span)]
         rounding = (rounded[span].square() - own[span].square()).clamp(min=0).sqrt()
-        sound = control[span] <= (t.FOLD_LEFT_OVER * rounding).clamp(min=_NORM_ROUNDING)
-        if near and bool(((own[span] > helps) & sound).all()):
+        is_fair = control[span] <= (t.FOLD_LEFT_OVER * rounding).clamp(min=_NORM_ROUNDING)
+        if near and bool(((own[span] > helps) & is_fair).all()):
             dense = _last_before(reference.traces[side], near, span)
             found.append(Uncancelled(dense.rpartition(".")[0], span, error, dense))
         elif span in halved and not bool((control[span] > allowed[span]).any()):
             found.append(Uncancelled(span, span, error))  # nothing cancels: it is merely small
         elif not bool((own[span] <= allowed[span]).all()):
             culprit, is_first = span, bool(sources.changed) and not found
-            inside = [name for name in twin.folded if is_first and is_within(name, span)]
+            inside = [name for name in counterpart.folded if is_first and is_within(name, span)]
             for name in inside:  # a common factor in one weight is a wrong scale, and no fold
-                centred = replace(twin, folded={**twin.folded, name: twin.folded[name].centred()})
+                centred = replace(
+                    counterpart,
+                    folded={**counterpart.folded, name: counterpart.folded[name].centred()},
+                )
                 if bool((errors(centred)[span] <= allowed[span]).all()):
                     culprit = name.rpartition(".")[0]
                     break
@@ -141,16 +148,17 @@ def uncancelled(reference: Reference, twin: Twin) -> list[Uncancelled]:
     return found
 
 
-def unfolded_biases(twin: Twin) -> list[str]:
+def unfolded_biases(counterpart: DenseCounterpart) -> list[str]:
     """A linear's bias takes the factors of its rows. These biases have not."""
-    found, sources = [], twin.sources
+    found, sources = [], counterpart.sources
     for name in (name for name in sources.shapes if sources.changed and name.endswith(".bias")):
         weight = f"{name.removesuffix('bias')}weight"
-        factors, packed = twin.folded.get(weight), sources.packed(twin.side, weight)
+        factors, packed = counterpart.folded.get(weight), sources.packed(counterpart.side, weight)
         if factors and packed:
             rows = factors.columns if weight in packed.transposed else factors.rows
             own, original = (
-                x.read(name).cpu().float() for x in (twin, replace(twin, own_dense=False))
+                x.read(name).cpu().float()
+                for x in (counterpart, replace(counterpart, own_dense=False))
             )
             cosine = torch.cosine_similarity(own, original * rows.flatten(), 0)
             if cosine < t.FOLDED_BIAS and (own.any() or original.any()):

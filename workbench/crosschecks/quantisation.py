@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from workbench.base.text import number, percent
-from workbench.crosschecks.folds import dense_twin, uncancelled, unfolded_biases
+from workbench.crosschecks.folds import dense_counterpart, uncancelled, unfolded_biases
 from workbench.formats.kv_cache import KvCache
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Code, Finding, SideName, at_module, other_side
@@ -34,25 +34,29 @@ def unfaithful_weights(reference: Reference) -> list[Finding]:
     the other side's.
     """
     sources, found = reference.sources, []
-    twin = dense_twin(reference, quantised_side(sources))
-    trace, other = reference.traces[twin.side], other_side(twin.side).upper()
-    wrong = uncancelled(reference, twin) if sources.changed or twin.folded else []
+    counterpart = dense_counterpart(reference, quantised_side(sources))
+    trace, other = reference.traces[counterpart.side], other_side(counterpart.side).upper()
+    wrong = uncancelled(reference, counterpart) if sources.changed or counterpart.folded else []
     for name in sources.requantised:
-        side = twin.side if sources.packed(twin.side, name) else other_side(twin.side)
+        side = (
+            counterpart.side
+            if sources.packed(counterpart.side, name)
+            else other_side(counterpart.side)
+        )
         module = holder(reference.traces[side], name)
         # With no dense weight changed, factors that do not cancel were no fold to begin with.
         refuted = not sources.changed and any(is_within(name, span.span) for span in wrong)
-        factors = None if refuted else twin.folded.get(name)
+        factors = None if refuted else counterpart.folded.get(name)
         why = (
-            misfit(sources, twin.side, name, factors)
+            misfit(sources, counterpart.side, name, factors)
             if factors
-            else reference.misfit(twin.side, name)
+            else reference.misfit(counterpart.side, name)
         )
         if module is not None and why:
             found.append(_no_rounding(reference.traces[side], side, module, why))
-    for name in unfolded_biases(twin):
+    for name in unfolded_biases(counterpart):
         found += weight_finding(
-            trace, twin.side, name, f"{name} is not {other}'s, with the factors of its rows"
+            trace, counterpart.side, name, f"{name} is not {other}'s, with the factors of its rows"
         )
     for span in wrong:
         if not sources.changed and any(is_within(str(f.module), span.span) for f in found):
@@ -61,10 +65,12 @@ def unfaithful_weights(reference: Reference) -> list[Finding]:
         size = f"{span.span} is {percent(span.error)} off before any rounding"
         if span.dense:
             why = f"{span.dense} differs from {other}'s, and nothing undoes that: {size}"
-            found.append(at_module(trace, twin.side, module, "weights", "has wrong weights", why))
+            found.append(
+                at_module(trace, counterpart.side, module, "weights", "has wrong weights", why)
+            )
         else:
             why = f"They differ by factors for each channel that do not cancel, so {size}"
-            found.append(_no_rounding(trace, twin.side, module, why))
+            found.append(_no_rounding(trace, counterpart.side, module, why))
     return found
 
 

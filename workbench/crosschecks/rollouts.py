@@ -1,7 +1,7 @@
 """Judge rollouts: are their logprobs further from the checkpoint's than bfloat16 takes them?
 
-The yardstick is a healthy twin, the reference in bfloat16, on a sample of the rollouts and on any
-that stand out. A confident token's logprob hardly moves, so each error counts relative to the
+They are held against a healthy run, the reference in bfloat16, on a sample of the rollouts and on
+any that stand out. A confident token's logprob hardly moves, so each error counts relative to the
 probability that the other tokens have.
 """
 
@@ -16,8 +16,8 @@ import torch
 from workbench.base.text import count, listing, number
 from workbench.checkpoint.experts import is_moe
 from workbench.crosschecks.emulated import FP8
-from workbench.crosschecks.logprobs import Scored, Tolerance
 from workbench.crosschecks.sampled import Sampled, logprobs_in
+from workbench.crosschecks.scored import Scored, Tolerance
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import unit_roundoff
 from workbench.metrics.findings import Finding, at_row
@@ -25,8 +25,8 @@ from workbench.metrics.question import quantisation
 from workbench.reference.model import Reference
 from workbench.trace.schema import TEMPERED
 
-_SAMPLE, _SAMPLED_SHARE = 2048, 16  # tokens for the twin: so many, or one in so many
-_SUSPECTS = 16  # rollouts that get a twin of their own
+_SAMPLE, _SAMPLED_SHARE = 2048, 16  # tokens for the healthy run: so many, or one in so many
+_SUSPECTS = 16  # rollouts that get a healthy run of their own
 _FEWEST = 32  # tokens, for a median
 _PERCENTILES = (1, 50, 99)
 
@@ -63,10 +63,10 @@ class RolloutJudge:
             raise ArithmeticError("the checkpoint in float32 gives inf or NaN")
         self.scale = 1 - self.exact.exp() + t.SURE_TOKEN
         self.errors = self.errors_of(self.exact)
-        self.twin = torch.full_like(self.exact, torch.nan)
-        self._has_twin: set[int] = set()
+        self.healthy = torch.full_like(self.exact, torch.nan)
+        self._has_healthy: set[int] = set()
         self.sample = self.file.sample(max(_SAMPLE, len(self.exact) // _SAMPLED_SHARE))
-        self._run_twin(self.sample)
+        self._run_healthy(self.sample)
 
     def errors_of(self, truth: torch.Tensor) -> torch.Tensor:
         nats = ((self.file.logprobs - truth).abs() - self.file.blur).clamp(min=0)
@@ -78,26 +78,26 @@ class RolloutJudge:
         lazy = self.reference.model("b", dtype, as_loaded=True, exact=bool(tip))
         return self.file.under(lazy.model, lazy.device, chosen, tip)[self.tempered]
 
-    def _run_twin(self, chosen: Sequence[int]) -> None:
-        if new := sorted({*chosen} - self._has_twin):
+    def _run_healthy(self, chosen: Sequence[int]) -> None:
+        if new := sorted({*chosen} - self._has_healthy):
             own = self._of_reference(torch.bfloat16, new)
-            self.twin = own.where(self.file.rows_of(new), self.twin)
-            self._has_twin |= {*new}
+            self.healthy = own.where(self.file.rows_of(new), self.healthy)
+            self._has_healthy |= {*new}
 
     @property
     def rounding(self) -> torch.Tensor:
-        """The twin's errors, where it ran."""
-        return (self.twin - self.exact).abs() / self.scale
+        """The healthy run's errors, where it ran."""
+        return (self.healthy - self.exact).abs() / self.scale
 
     def usual(self, rows: torch.Tensor) -> float:
-        """The twin's error on those of these tokens that it has, or else on all of its own."""
-        own = self.rounding[rows & ~self.twin.isnan()]
-        own = own if len(own) >= _FEWEST else self.rounding[~self.twin.isnan()]
-        return max(float(own.quantile(t.USUAL_TOKEN)), unit_roundoff("bfloat16") / t.MARGIN)
+        """The healthy run's error on those of these tokens that it has, or else on all its own."""
+        own = self.rounding[rows & ~self.healthy.isnan()]
+        own = own if len(own) >= _FEWEST else self.rounding[~self.healthy.isnan()]
+        return max(float(own.quantile(t.USUAL)), unit_roundoff("bfloat16") / t.MARGIN)
 
     def excess(self, rows: torch.Tensor, errors: torch.Tensor | None = None) -> float:
         own = (self.errors if errors is None else errors)[rows].clamp(max=torch.finfo().max)
-        return float(own.quantile(t.USUAL_TOKEN)) / self.usual(rows)
+        return float(own.quantile(t.USUAL)) / self.usual(rows)
 
     def _worst(self) -> float:
         return max(float(self.rounding.nan_to_num(0).max()), unit_roundoff("bfloat16"))
@@ -123,7 +123,7 @@ class RolloutJudge:
         """Those whose usual token is past the margin, the worst first."""
         file, bound = self.file, t.MARGIN * self.usual(self.file.is_scored)
         sizes = {
-            index: float(own[scored].clamp(max=torch.finfo().max).quantile(t.USUAL_TOKEN))
+            index: float(own[scored].clamp(max=torch.finfo().max).quantile(t.USUAL))
             for index, (own, scored) in enumerate(
                 zip(self.errors.split(file.lengths), file.is_scored.split(file.lengths))
             )
@@ -135,7 +135,9 @@ class RolloutJudge:
         """How far each token moves if an MoE's near ties go the other way."""
         if not (chosen and is_moe(self.reference.skeleton)):
             return torch.zeros_like(self.exact)
-        tipped = self._of_reference(torch.float32, chosen, t.NEAR_TIE * unit_roundoff("bfloat16"))
+        tipped = self._of_reference(
+            torch.float32, chosen, t.MANY_ROUNDINGS * unit_roundoff("bfloat16")
+        )
         return ((tipped - self.exact).abs() / self.scale).nan_to_num(0)
 
     def wrong(self) -> torch.Tensor:
@@ -148,7 +150,7 @@ class RolloutJudge:
         loudest = file.owners[stands_out][errors[stands_out].argsort(descending=True)].tolist()
         off = self._off_rollouts()
         suspects = [*dict.fromkeys([*off[: _SUSPECTS // 2], *loudest])][:_SUSPECTS]
-        self._run_twin(suspects)
+        self._run_healthy(suspects)
         for index in off:
             own = (rows := file.rows_of([index])) & (errors > t.MARGIN * self.usual(rows))
             wrong |= own if self.excess(rows) > t.MARGIN else False
@@ -169,7 +171,7 @@ class RolloutJudge:
 
     def _by_position(self) -> Iterator[tuple[float, float, float]]:
         for _, rows in self.bands():
-            healthy = (self.twin - self.exact)[rows].abs().nanmean()
+            healthy = (self.healthy - self.exact)[rows].abs().nanmean()
             own = (self.errors * self.scale)[rows].mean()
             yield float(self.file.positions[rows].float().mean()), float(own), float(healthy)
 
@@ -212,7 +214,7 @@ class RolloutJudge:
             return ""
         lazy = FP8.model(self.reference, "b", torch.bfloat16)
         own = self.file.under(lazy.model, lazy.device, self.sample)[self.tempered]
-        lossy, usual = ((own - self.exact).abs() / self.scale)[rows], t.USUAL_TOKEN
+        lossy, usual = ((own - self.exact).abs() / self.scale)[rows], t.USUAL
         ratio = self.errors[rows].clamp(max=torch.finfo().max).quantile(usual) / lossy.quantile(
             usual
         )
@@ -229,7 +231,7 @@ class RolloutJudge:
             gaps.append(("the logprobs", f"{why}is a small fault, or a coarser kernel", step))
         table = {
             name: figures((self.exact - own)[file.is_scored], file.owners[file.is_scored])
-            for name, own in (("rollouts", file.logprobs), ("healthy", self.twin))
+            for name, own in (("rollouts", file.logprobs), ("healthy", self.healthy))
         }
         more = self._fp8() if wrong.any() or gaps else self._routes()
         scored = Scored(

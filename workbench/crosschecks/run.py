@@ -17,7 +17,7 @@ from workbench.crosschecks.end_to_end import (
     is_expected,
     needs_no_check,
 )
-from workbench.crosschecks.logprobs import Scored, score_logprobs
+from workbench.crosschecks.logprobs import score_logprobs
 from workbench.crosschecks.merges import wrong_merges
 from workbench.crosschecks.quantisation import (
     cache_cost,
@@ -26,6 +26,7 @@ from workbench.crosschecks.quantisation import (
     unsuited_input_scales,
 )
 from workbench.crosschecks.rollouts import RolloutJudge
+from workbench.crosschecks.scored import Scored
 from workbench.crosschecks.weights import wrong_weights
 from workbench.metrics import jumps, repeats
 from workbench.metrics import tolerances as t

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from workbench.config.prompts import Prompt
 from workbench.config.selection import Filters
@@ -15,6 +15,7 @@ from workbench.trace.spool import Spool
 
 EVERY_MODULE = "compiled code does not show every module"  # why a task is captured `eagerly`
 Progress = Callable[[str, int, int], None]  # stage, done, total
+LOADING = "loading"  # an engine that reports any other stage has loaded
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,12 @@ class Task:
     scored: int = 0  # for logprobs: how many of each prompt's own tokens, at its end, get them too
 
     @classmethod
-    def following(cls, leader: Manifest, **options: Any) -> Task:
+    def following(cls, leader: Manifest) -> Task:
         """Ask the same prompts as another run did, and feed the tokens that it was fed."""
         sequences, new_tokens = leader.sequences, leader.detail.new_tokens
         complete = all(len(s.fed_ids) == new_tokens for s in sequences)
         follow = [[list(s.prompt_ids), list(s.fed_ids)] for s in sequences] if complete else None
-        return cls([s.prompt for s in sequences], new_tokens, follow, **options)
+        return cls([s.prompt for s in sequences], new_tokens, follow)
 
     def detail(self) -> Detail:
         changes = {"keep_fp32": self.keep_fp32, "replace": self.replace}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from workbench.base.errors import UsageError, one_line
 from workbench.base.files import stamp
 from workbench.checkpoint.architecture import context_length, dimension, image_token
-from workbench.config.prompts import is_pair
+from workbench.config.prompts import Prompt, is_pair
 from workbench.engines import images
 from workbench.engines.lost_text import lost_from_chat, lost_from_text
 from workbench.engines.task import Task
@@ -64,7 +64,7 @@ def hub_tokenizer(name: str, revision: str) -> Tokenizer | None:
     return load_tokenizer(name, revision=revision)
 
 
-def _encode(prompt: Any, tokenizer: Any, index: int) -> list[int]:
+def _encode(prompt: Prompt, tokenizer: Any, index: int) -> list[int]:
     if isinstance(prompt, list) and isinstance(prompt[0], int):
         return prompt
     if tokenizer is None:
@@ -86,7 +86,7 @@ def _encode(prompt: Any, tokenizer: Any, index: int) -> list[int]:
         ) from None
 
 
-def _encode_with_images(prompt: Any, processor: Any, index: int) -> tuple[list[int], str | None]:
+def _encode_with_images(prompt: Prompt, processor: Any, index: int) -> tuple[list[int], str | None]:
     """The ids, and what of the text is lost."""
     if processor is None:
         raise UsageError(f"Prompt {index} has an image, and this side has no processor for it.")
@@ -146,14 +146,14 @@ def prepare(
     return sequences
 
 
-def _lost(prompt: Any, ids: list[int], tokenizer: Any) -> str | None:
+def _lost(prompt: Prompt, ids: list[int], tokenizer: Any) -> str | None:
     if isinstance(prompt, str):
         return lost_from_text(prompt, ids, tokenizer)
     if isinstance(prompt[0], int):
         return None
     if is_pair(prompt):
-        return lost_from_text(" ".join(prompt), ids, tokenizer)
-    return lost_from_chat(prompt, ids, tokenizer, tokenizer)
+        return lost_from_text(" ".join(map(str, prompt)), ids, tokenizer)
+    return lost_from_chat(cast("list[dict[str, object]]", prompt), ids, tokenizer, tokenizer)
 
 
 def _check(ids: list[int], index: int, new_tokens: int, config: Mapping[str, object]) -> None:

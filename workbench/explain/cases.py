@@ -58,7 +58,7 @@ def rank_at_fault(replay: Replay, errors: ModuleErrors, calls: Calls) -> int:
             own_rows(record, x)[row].double() for x in (pair.recorded, pair.computed)
         )
         gaps[record.rank] = float((actual - expected).nan_to_num().norm())
-    return min(rank for rank, gap in gaps.items() if gap >= t.RANK_AT_FAULT * max(gaps.values()))
+    return min(rank for rank, gap in gaps.items() if gap >= max(gaps.values()) / t.MARGIN)
 
 
 def own_rows(record: Record, whole: torch.Tensor) -> torch.Tensor:

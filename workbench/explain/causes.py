@@ -177,7 +177,7 @@ def _fewer_bits(
         if unit_roundoff(dtype_name(dtype)) > replay.measure.u or dtype == replay.dtype:
             with suppress(RuntimeError):  # not every operation has a form in 16 bits
                 calls = expected_calls(replay, errors, replay.model(dtype, replay.attention))
-                if case.left_over(computed_rows(chosen, calls)) <= t.REPRODUCED:
+                if case.left_over(computed_rows(chosen, calls)) <= 1 / t.CLEARLY:
                     sentence = f"Computing it in {dtype_name(dtype)} reproduces it"
                     return Explanation("precision", sentence)
     return None

@@ -95,11 +95,15 @@ def keys_of(trials: Trials) -> Keys:
         return bool((builders | runners) & set(map(type, own)) or is_for_it)
 
     every = flattened(skeleton.config)
-    idle = {key for key in every if has_no_effect(key[-1]) or is_shape_key(key[-1])}
+    irrelevant = {key for key in every if has_no_effect(key[-1]) or is_shape_key(key[-1])}
     names = {read[2] for read in built | ran}
     return Keys(
-        {key: value for key, value in every.items() if key not in idle and matters(key, value)},
-        frozenset(key[-1] for key in every.keys() - idle if names.isdisjoint(key)),
+        {
+            key: value
+            for key, value in every.items()
+            if key not in irrelevant and matters(key, value)
+        },
+        frozenset(key[-1] for key in every.keys() - irrelevant if names.isdisjoint(key)),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from workbench.base.errors import UsageError
 from workbench.base.text import listing, number
@@ -25,7 +26,7 @@ _DIVISIONS = ("div", "rsqrt", "reciprocal", "log")
 
 def run_and_watch(side: Side, name: SideName, trace: Trace, module: str) -> list[Operation]:
     """The operations of the side itself, run once more on the same tokens."""
-    task = Task.following(trace.manifest, level="logits", watch=[module])
+    task = replace(Task.following(trace.manifest), level="logits", watch=[module])
     with side.session(name.upper()) as session:
         again = session.run(task)
     if again.failed and not again.manifest.operations:

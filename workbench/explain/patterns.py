@@ -175,7 +175,7 @@ def _bad_outputs(case: Case) -> Explanation | None:
     scale = case.expected.norm(dim=1, keepdim=True).clamp(min=1e-30)
     energy, order = (case.gap / scale).square().sum(0).sort(descending=True)
     most = max(1, int(t.FEW_CHANNELS * width))
-    if width < t.FEW_FEATURES or energy[most:].sum() > t.OUTSIDE_THE_FEW * energy.sum():
+    if width < t.FEW_FEATURES or energy[:most].sum() < t.MOST * energy.sum():
         return None
     # The bad ones stand well clear of the rounding in the rest.
     bad = order[:most][energy[:most] > t.STANDS_CLEAR * energy[most:].mean()]

@@ -1,4 +1,4 @@
-"""Ask a model's own code what its tensors mean, by running it hollow: on made-up values, and with
+"""Ask a model's own code what its tensors mean, by running it on made-up values, and with
 no weight of a block's linears read.
 """
 
@@ -34,7 +34,7 @@ def _zeros(width: int, x: torch.Tensor) -> torch.Tensor:
     return x.new_zeros((*x.shape[:-1], width))
 
 
-def _hollow(reference: Reference, side: SideName) -> LazyModel:
+def _weightless(reference: Reference, side: SideName) -> LazyModel:
     lazy = reference.model(side, torch.float32, device=_CPU)
     for name, module in lazy.model.named_modules():
         if is_linear(module) and block_of(name)[1] is not None:
@@ -62,7 +62,7 @@ def head_probe(reference: Reference | None, side: SideName) -> Probe | None:
     def blocks(fused: str, last: str, size: int) -> tuple[tuple[int, ...], ...] | None:
         with suppress(Exception):  # a module that the reference lacks has no known order
             count = row_width(trace.sites[fused][0]) // size
-            moved = _moved(_hollow(reference, side), fused, last, count, size)
+            moved = _moved(_weightless(reference, side), fused, last, count, size)
             if bool(moved.any(1).all()) and bool(moved.any(0).all()):
                 return tuple(tuple(own.nonzero()[:, 0].tolist()) for own in moved.T)
         return None
@@ -71,11 +71,11 @@ def head_probe(reference: Reference | None, side: SideName) -> Probe | None:
         """The first layer with such a module answers for all."""
         stack, layer = block_of(fused)
         for earlier in range(layer or 0):
-            twins = [
+            siblings = [
                 n.replace(f"{stack}.{layer}.", f"{stack}.{earlier}.", 1) for n in (fused, last)
             ]
-            if all(twin in trace.sites for twin in twins):
-                return blocks(twins[0], twins[1], size)
+            if all(sibling in trace.sites for sibling in siblings):
+                return blocks(siblings[0], siblings[1], size)
         return blocks(fused, last, size)
 
     return probe
@@ -109,7 +109,7 @@ def unembedding(
     """All that follows the last block of `stack`, from `[rows, width]` to logits: the final norm,
     the head, and any scale or cap.
     """
-    lazy, given = _hollow(reference, side), list[torch.Tensor]()
+    lazy, given = _weightless(reference, side), list[torch.Tensor]()
     blocks = lazy.model.get_submodule(stack)
     blocks._modules = dict([next(iter(blocks._modules.items()))])
 

@@ -9,7 +9,7 @@ import torch
 from workbench.base.text import number, percent
 from workbench.checkpoint.arithmetic import plain_arithmetic
 from workbench.checkpoint.lazy import is_linear, is_tokenwise, tiles
-from workbench.crosschecks.folds import dense_twin
+from workbench.crosschecks.folds import dense_counterpart
 from workbench.crosschecks.quantisation import quantised_side
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows
@@ -53,7 +53,7 @@ def quantisation_cost(reference: Reference) -> dict[str, float]:
     if not names:
         return {}
     models = [
-        reference.model(other, torch.float32, weights=dense_twin(reference, side)),
+        reference.model(other, torch.float32, weights=dense_counterpart(reference, side)),
         reference.model(side, torch.float32),
     ]
     cost = {}
@@ -76,9 +76,7 @@ def _routed(trace: Trace, experts: str) -> list[torch.Tensor | None]:
 
 def costly_quantisation(reference: Reference, cost: Mapping[str, float]) -> Finding:
     """For a collapse in which every kernel is right: the first module whose cost stands out."""
-    module = next(
-        name for name, value in cost.items() if value >= t.STANDS_OUT * max(cost.values())
-    )
+    module = next(name for name, value in cost.items() if value >= max(cost.values()) / t.CLEARLY)
     sources = reference.sources
     side = quantised_side(sources) if sources.requantised else "b"
     fit = reference.fits(side).get(module)
@@ -95,9 +93,7 @@ def costly_quantisation(reference: Reference, cost: Mapping[str, float]) -> Find
 
 
 def costly_cache(trace: Trace, side: SideName, cost: Mapping[str, float]) -> Finding:
-    module = next(
-        name for name, value in cost.items() if value >= t.STANDS_OUT * max(cost.values())
-    )
+    module = next(name for name, value in cost.items() if value >= max(cost.values()) / t.CLEARLY)
     what = (
         f"is the first that the quantised KV cache moves much, by {percent(cost[module])} of a "
         "typical token"

@@ -73,8 +73,8 @@ def write_reproducer(case: Investigation, folder: PathLike) -> Path:
         "labels": replay.trace.manifest.labels,
         **identity,
     }
-    sound, own = _weights(replay, module, name)
-    files = {"input": inputs, "output": worst.output, "weights": sound, "side_weights": own}
+    stock, own = _weights(replay, module, name)
+    files = {"input": inputs, "output": worst.output, "weights": stock, "side_weights": own}
     for stem, tensors in files.items():
         path = target / f"{stem}.safetensors"
         if stem == "side_weights" and not tensors:
@@ -195,17 +195,17 @@ def _encoded(value: object, name: str, tensors: Tensors) -> Any:
 
 def _weights(replay: Replay, module: nn.Module, prefix: str) -> tuple[Tensors, Tensors]:
     """The reference's weights, and those of the side's own that are not a cast of them."""
-    sound: Tensors = dict(module.named_buffers(remove_duplicate=False))
+    stock: Tensors = dict(module.named_buffers(remove_duplicate=False))
     own: Tensors = {}
     for name, _ in module.named_parameters(remove_duplicate=False):
-        sound[name] = replay.reference.weights[replay.side].read(f"{prefix}.{name}")
+        stock[name] = replay.reference.weights[replay.side].read(f"{prefix}.{name}")
         source = replay.reference.sources.own(replay.side, f"{prefix}.{name}")
-        theirs = sound[name] if source is None else source.read(f"{prefix}.{name}")
-        if not torch.equal(theirs, sound[name].to(theirs)):
+        theirs = stock[name] if source is None else source.read(f"{prefix}.{name}")
+        if not torch.equal(theirs, stock[name].to(theirs)):
             own[name] = theirs
         if update := replay.reference.updates(replay.side).get(f"{prefix}.{name}"):  # merged in
             is_straight = isinstance(module.get_submodule(name.rpartition(".")[0]), nn.Linear)
             added = update.weight() if is_straight else update.weight().T
-            for tensors in (tensors for tensors in (sound, own) if name in tensors):
+            for tensors in (tensors for tensors in (stock, own) if name in tensors):
                 tensors[name] = tensors[name].cpu().float() + added
-    return sound, own
+    return stock, own

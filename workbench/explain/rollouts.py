@@ -10,8 +10,8 @@ from itertools import product
 import torch
 
 from workbench.base.text import count, listing
-from workbench.crosschecks.logprobs import Scored
 from workbench.crosschecks.sampled import Sampled, logprobs_in
+from workbench.crosschecks.scored import Scored
 from workbench.crosschecks.texts import Text, logits_of
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Finding
@@ -51,7 +51,7 @@ class _Sample:
         errors = (nats / (1 - expected.exp() + t.SURE_TOKEN))[self._is_scored & rows]
         if len(errors) < t.FEW_FEATURES:
             return torch.inf
-        return float(errors.nan_to_num(1e9, 1e9).quantile(t.USUAL_TOKEN)) / self._usual
+        return float(errors.nan_to_num(1e9, 1e9).quantile(t.USUAL)) / self._usual
 
     def shifts(self) -> Iterator[tuple[float, str]]:
         logprobs = self.logits.log_softmax(1)

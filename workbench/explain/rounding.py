@@ -18,7 +18,7 @@ def costliest_first(seen: Observation, added: Mapping[str, ModuleResult]) -> lis
 
     def cost(name: str) -> tuple[bool, float]:
         local = added[name].local_kl or 0.0
-        return (local >= min(t.STANDS_OUT * harm, t.COLLAPSE_KL) > 0, added[name].typical)
+        return (local >= min(harm / t.CLEARLY, t.COLLAPSE_KL) > 0, added[name].typical)
 
     return sorted(added, key=cost, reverse=True)
 
@@ -31,14 +31,14 @@ def lost_precision(
         return []
     head = max(added, key=lambda name: added[name].local_kl or 0.0)
     local = added[head].local_kl or 0.0
-    if local >= t.STANDS_OUT * seen.harm.kl:
+    if local >= seen.harm.kl / t.CLEARLY:
         size = seen.ranges[side].site(head).max_abs
         what = f"costs a KL of {number(local)} by rounding alone, with no module wrong for {dtype}"
         step = number(_spacing(size, dtype))
         why = f"Its logits reach {number(size)}, where {dtype} steps by {step}"
         return [at_module(trace, side, head, "precision", what, why)]
     worst = max(a.typical for a in added.values())
-    name = next(name for name, a in added.items() if a.typical >= t.STANDS_OUT * worst)
+    name = next(name for name, a in added.items() if a.typical >= worst / t.CLEARLY)
     what = (
         f"is the first to lose much by rounding, {percent(added[name].typical)} of a typical token"
     )

@@ -99,9 +99,10 @@ def _without_token_axes(alignment: Alignment, in_b: Iterable[Record], errors: np
     if a.manifest.steps != b.manifest.steps:
         return
     for record in in_b:
-        twins = [twin for twin in a.find(record.key) if twin.shape == record.shape]
-        if record.is_float and record.stream is None and not record.axes and twins:
-            error = relative_error(b.read(record).reshape(1, -1), a.read(twins[0]).reshape(1, -1))
+        counterparts = [other for other in a.find(record.key) if other.shape == record.shape]
+        if record.is_float and record.stream is None and not record.axes and counterparts:
+            ours, theirs = b.read(record), a.read(counterparts[0])
+            error = relative_error(ours.reshape(1, -1), theirs.reshape(1, -1))
             numbers = alignment.numbers(b, dataclasses.replace(record, stream="decoder"))
             numbers = numbers[numbers >= 0]
             errors[numbers] = np.fmax(errors[numbers], float(error))

@@ -29,19 +29,19 @@ class NonFinite:
         return any(self.tainted.get(key, record.order + 1) <= record.order for key in keys)
 
 
-def _twins(record: Record, theirs: Ranges) -> list[Record]:
+def _counterparts(record: Record, theirs: Ranges) -> list[Record]:
     """A side that ran in one pass has all its tokens in the first step."""
     return theirs.trace.find(record.key) or theirs.trace.find((0, *record.key[1:]))
 
 
 def is_mask(record: Record, ours: Ranges, theirs: Ranges) -> bool:
     """A -inf that both sides hold, and that one of them cannot owe to float16, is deliberate."""
-    twins = _twins(record, theirs)
-    extents = [ours.of(record), *map(theirs.of, twins[:1])]
+    counterparts = _counterparts(record, theirs)
+    extents = [ours.of(record), *map(theirs.of, counterparts[:1])]
     return (
-        bool(twins)
+        bool(counterparts)
         and all(0 < extent.minus_inf == extent.nonfinite for extent in extents)
-        and {record.ran_in, twins[0].ran_in} != {"float16"}
+        and {record.ran_in, counterparts[0].ran_in} != {"float16"}
     )
 
 
@@ -97,7 +97,7 @@ def _origin(ours: Ranges, theirs: Ranges, side: SideName, record: Record, row: i
     if record.io == "in" and record.owner in ours.trace.spans:
         what += f", in compiled code that runs {span_of(ours.trace, record)}"
     finding = at_row(ours.trace, side, record, row, "overflow" if overflow else "arithmetic", what)
-    true = max((theirs.of(twin).max_abs for twin in _twins(record, theirs)), default=0.0)
+    true = max((theirs.of(other).max_abs for other in _counterparts(record, theirs)), default=0.0)
     why = None
     if true > limit:
         why = f"The other side reaches {number(true)} there, past {record.ran_in}'s {number(limit)}"

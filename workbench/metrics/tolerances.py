@@ -10,14 +10,15 @@ from __future__ import annotations
 # modules stay under it, and the faults that are caught reach 6.6 or more.
 MARGIN = 4.0
 CLEARLY = 2.0  # one error is clearly larger than another from this factor on
-MOST = 0.9  # as a share of tokens, channels or pairs
+MOST = 0.9  # as a share of tokens, channels, values or energy
 NEARLY_ALL = 0.99
+USUAL = 0.75  # the quantile that stands for an ordinary channel, or token: half may be next to zero
 PAST_FP32 = 1e-3  # relative: another batch or order of sums gives a thousandth of it in float32
 
 # Expected rounding errors, in u. One rounding gives 0.4u on average, and a plain leaf counts as 1.
 FEW_ROUNDINGS = 1.5  # a parent's own work, such as an attention core; a merge of an adapter
 TWO_ROUNDINGS = 2.0  # a quantised linear and its scales; a block's two residual adds; a cast weight
-MANY_ROUNDINGS = 4.0  # a whole MLP, or a RoPE table that was rounded before its use
+MANY_ROUNDINGS = 4.0  # a whole MLP; a rounded RoPE table; two router scores that may be a tie
 NARROW_SUM = 0.1  # times the root of its terms, for a sum in 16 bits. Vulkan gives 0.1 to 0.2.
 FLOOR_FP32 = 16.0  # in float32, the order of a sum matters more than the rounding of its result
 FLOOR_FP8_CACHE = 2**-7  # relative: a key on the edge between two fp8 values may go either way
@@ -31,7 +32,6 @@ JITTER = 0.5  # in u: the noise that shows how ill-conditioned a module is
 JITTER_REACH = 32.0  # times its tolerance: no ill-conditioning excuses a module this far off
 
 # The other measures of a module. Each has a tolerance of its own.
-USUAL_CHANNEL = 0.75  # the quantile of a token's magnitudes that stands for an ordinary channel
 MASSIVE_TOKEN = 3.0  # a token's RMS is this many ordinary channels; normal values give 0.9
 MASSIVE_CHANNEL = 4.0  # in ordinary channels: the most that any one channel then counts for
 CHANNEL_FLOOR = 2.0  # times the module's floor, since small channels take rounding from large ones
@@ -40,8 +40,6 @@ CHANNEL_FLOOR = 2.0  # times the module's floor, since small channels take round
 STANDARD_ERRORS = 5.0
 SYSTEMATIC_SLOPE = 3.0  # the change of the parameter; a constant that was rounded twice gives 2
 SYSTEMATIC_EFFECT = 1.0  # and what that does to the typical token
-
-NEAR_TIE = 4.0  # in u of the largest score: each of two scores may have been rounded twice
 
 # Where a convention cancels, the error is CANCELS times smaller than with any of its differences
 # left out. Where only an invariance undoes them, as of a layer norm to a mean, it is ABSORBED times
@@ -85,7 +83,6 @@ OTHER_ROUNDING = (2.0, 4.0)  # times the declared way's error, for the median to
 TIE = 2**-20  # relative: a quotient and a product with the inverse differ by less than this
 TIE_MARGIN = 1.5  # times the error from inputs on a tie going either way
 BIASED = 0.7  # the cosine between such an error and the output: past it, a scale is wrong
-CLEAR_READING = 0.25  # of the declared way's error, at most, is left by a reading that surely fits
 
 SAME_SKETCH = 2e-5  # relative: float32 sums of equal weights in another order
 
@@ -107,7 +104,6 @@ REPLACED = 0.7  # relative: a weight or a channel that changed by this much has 
 
 # Outliers in one checkpoint, with no other to hold it against. In pythia-160m, GPT-2, SmolLM2-135M,
 # T5, Flan-T5 and BERT, no value is over 167 times its tensor's usual magnitude, and none over 792.
-USUAL_SHARE = 0.9  # the quantile of a tensor's non-zero magnitudes that counts as usual
 USUAL_MATRIX = 0.01  # the least that it is taken to be, as USUAL_VECTOR is for a vector
 LARGEST_USUAL = 32.0  # and the most, so that a tensor that blew up as a whole is found too
 OUTLIER = 2000.0  # times the usual magnitude: a warning
@@ -148,28 +144,22 @@ SCATTER = 0.5
 
 # Rollouts.
 SURE_TOKEN = 0.02  # added to the probability of all other tokens, by which an error is divided
-USUAL_TOKEN = 0.75  # the quantile that stands for a set of tokens: half of them may be sure
 EARNS_ITS_PLACE = 1.2  # times less error is left, for each sampling setting that is named
 
 # Explanations. None of these can change a status.
 LEFT_OVER = 0.35  # of the error, at most, once an explanation is applied
 MOST_LEFT_OVER = 0.7  # the same, where the fault is no larger than the rounding that is left
 FIT_STEPS = (0.05, 2.0)  # the first and the longest, in the logarithm of a number that is fitted
-REPRODUCED = 0.5  # the same, for a rerun in fewer bits, which rounds differently
 REGRESSED = 0.2  # the same, for a fit to a few input channels, which has more freedom
 FEWEST_ROWS = 4  # to fit anything with a free value per channel
 FEW_CHANNELS = 0.125  # of the channels
-OUTSIDE_THE_FEW = 0.1  # of the error's energy, at most
 STANDS_CLEAR = 25.0  # a bad channel's energy, over the mean of the rest
 UNBIASED = 0.3  # the cosine between noise and the true output
 LARGEST_ROUNDING = 0.5  # relative: a larger error is not down to a narrow dtype
 SAME_WEIGHT = 0.01  # relative: a dequantised weight that was then stored in 16 bits
-STANDS_OUT = 0.5  # of the highest cost, or of the harm
 EXPERT_SHARE = 0.75  # of the tokens that went to a wrong expert, at least, show it
 BY_CHANCE = 0.01  # or else it is at most this likely that all wrong tokens went to one expert
-RANK_AT_FAULT = 0.25  # of the worst rank's error
 
 # Modules to leave dense.
 WORTH_REDUCING = 1e-3  # mean KL: below this, 16-bit rounding costs as much as the quantisation
 KEPT_SHARE = 1 / 3  # a keep-list cures if it leaves this share of the KL, on unseen prompts too
-IMPROVED_SHARE = 0.9  # and is an improvement if it leaves this share

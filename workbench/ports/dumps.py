@@ -154,7 +154,7 @@ def _shaped(
     rows, wrong = {}, []
     for spot, entry in spots.items():
         width, tensor = template.width(*spot) or 0, entries[entry]
-        if (ROOT, "out") in template.twins[spot] and template.trace.generates and tensor.ndim > 1:
+        if (ROOT, "out") in template.aliases[spot] and template.trace.generates and tensor.ndim > 1:
             tensor = tensor[..., :width] if tensor.shape[-1] < 2 * width else tensor  # padding
         if (own := _rows(tensor, lengths, width)) is not None:
             rows[entry] = own
@@ -179,7 +179,7 @@ def _require_distinct(
         total = rows[entry].double().sum()
         alike = seen.setdefault((rows[entry].shape, float(total)), [])
         for other in alike if bool(total.isfinite() and total != 0) else ():
-            if other not in template.twins[spot] and torch.equal(rows[spots[other]], rows[entry]):
+            if other not in template.aliases[spot] and torch.equal(rows[spots[other]], rows[entry]):
                 raise UsageError(
                     f"In the dump, {entry} repeats the values of {spots[other]}. Either a buffer "
                     f"was saved without a copy, or {module_name(spot[0])} did nothing."

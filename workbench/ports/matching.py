@@ -157,7 +157,8 @@ class Matcher:
         if len(located.channels) == self.template.width(name, "out"):
             self._take(name, modules[0], located.by)
             self.matches[name] = Match(modules, located.by)
-            if (ROOT, "out") in self.template.twins[name, "out"]:  # nothing can undo another order
+            # After the logits, nothing can undo another order.
+            if (ROOT, "out") in self.template.aliases[name, "out"]:
                 self.located[name] = located = replace(located, channels=located.channels.sort()[0])
             self.found[name, "out"] = self._joined(modules, located.channels.tolist())
 
@@ -264,7 +265,7 @@ class Matcher:
             ((name, name) for name in self.located),
             ((name, self._site(own.pieces[0].weight)) for name, own in self.located.items()),
         )
-        whole, sound = self.template.filled(self.found), set()
+        whole, confirmed = self.template.filled(self.found), set()
         for name in (
             n for n in stock.sites if n in holders and n not in (*self.located, *self.matches)
         ):
@@ -278,8 +279,8 @@ class Matcher:
                 self.matches[name] = Match((modules[-1],), "the weights inside")
                 source = self._source((name, "in"), modules[-1])
                 if source and self._is_confirmed((name, "in"), source):
-                    sound.add(in_any_layer(name))
-                if in_any_layer(name) in sound and (name, "out") not in whole:
+                    confirmed.add(in_any_layer(name))
+                if in_any_layer(name) in confirmed and (name, "out") not in whole:
                     self._take(name, modules[-1], "the weights inside")
 
     def _norms(self, given: Mapping[str, list[str]]) -> None:
@@ -319,20 +320,20 @@ class Matcher:
         block: the port holds something else there. To leave one out excuses nothing, since whatever
         it does is measured at the next.
         """
-        spots, sound, idle = list(whole), set(), set()
+        spots, confirmed, unused = list(whole), set(), set()
         for n, spot in enumerate(spots[:-1]):
             kind = (in_any_layer(spot[0]), spot[1])
-            if kind in sound:
+            if kind in confirmed:
                 continue
             error = self._error(spot, whole[spot])
             if self._is_confirmed(spot, whole[spot]):
-                sound.add(kind)
+                confirmed.add(kind)
             elif error > t.GROSS:
                 later = next(self._beyond(spot, spots[n + 1 :]), spots[-1])
                 left = self._error(later, whole[later])
                 if self._is_confirmed(later, whole[later]) and error > t.CANCELS * left:
-                    idle.add(kind)
-        return {spot for spot in spots if (in_any_layer(spot[0]), spot[1]) in idle - sound}
+                    unused.add(kind)
+        return {spot for spot in spots if (in_any_layer(spot[0]), spot[1]) in unused - confirmed}
 
     def _beyond(self, spot: Spot, later: list[Spot]) -> Iterator[Spot]:
         """The outputs of linears in later blocks, which everything before them has fed."""

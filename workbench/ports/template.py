@@ -42,7 +42,7 @@ class Template:
         for spot, record in self.records.items():
             same.setdefault(identity(last_row(trace, record)), []).append(spot)
         # A parent returns its last child's tensor, and one module's output is the next one's input.
-        self.twins = {spot: spots for spots in same.values() for spot in spots}
+        self.aliases = {spot: spots for spots in same.values() for spot in spots}
 
     def width(self, module: str, io: str) -> int | None:
         record = self.records.get((module, io))
@@ -54,11 +54,14 @@ class Template:
         """
         whole = {}
         for spot in self.records:
-            twins = self.twins[spot]
-            earlier, later = twins[: twins.index(spot)][::-1], twins[twins.index(spot) + 1 :]
+            aliases = self.aliases[spot]
+            earlier, later = (
+                aliases[: aliases.index(spot)][::-1],
+                aliases[aliases.index(spot) + 1 :],
+            )
             nearest = [spot, *later, *earlier] if spot[1] == "in" else [spot, *earlier, *later]
-            if twin := next((twin for twin in nearest if twin in found), None):
-                whole[spot] = found[twin]
+            if alias := next((alias for alias in nearest if alias in found), None):
+                whole[spot] = found[alias]
         return whole
 
     def answerable(

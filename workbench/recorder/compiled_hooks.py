@@ -27,7 +27,7 @@ class CompiledRecorder(Recorder):
                 del self._modules[name]
         self._names = {module: name for name, module in self._modules.items()}
         self._matmuls, self._spans = Matmuls(linears, self._matmul), Spans()
-        self.may_tape = False
+        self.may_buffer = False
 
     def around(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def recorded(*args: Any, **kwargs: Any) -> Any:

@@ -28,8 +28,8 @@ QUANTISED_CACHE = ("cache_implementation", "quantized")
 
 def steering(settings: Mapping[str, object]) -> dict[str, object]:
     """Those of a generation config's settings that change which tokens come out."""
-    idle = {**_STEERING, **(_SAMPLING if settings.get("do_sample") else {})}
-    found = {k: v for k, v in settings.items() if k in idle and v not in (None, [], idle[k])}
+    neutral = {**_STEERING, **(_SAMPLING if settings.get("do_sample") else {})}
+    found = {k: v for k, v in settings.items() if k in neutral and v not in (None, [], neutral[k])}
     if "eos_token_id" in found:
         ends = found["eos_token_id"]
         found["eos_token_id"] = sorted(set(ends)) if isinstance(ends, (list, tuple)) else [ends]

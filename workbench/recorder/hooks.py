@@ -24,7 +24,7 @@ from workbench.recorder.slots import (
     is_activation,
     tensors_of,
 )
-from workbench.recorder.tape import Tape
+from workbench.recorder.step_buffer import StepBuffer
 from workbench.trace.images import image_slots
 from workbench.trace.schema import PRIMARY, ROOT, Shard, Step, block_of
 from workbench.trace.spool import Spool
@@ -83,10 +83,10 @@ class Recorder:
         self._run = 0
         self._trim = HeapTrimmer()
         self.on_block: Callable[[int], None] | None = None  # told each layer that a prefill ends
-        self._tape: Tape[Hook] | None = None
+        self._buffer: StepBuffer[Hook] | None = None
         self._usual: tuple[object, list[Plan | None]] = (None, [])  # a step's marks, and its plans
         # An encoder's rows outlive their step, and a filter would have most copies thrown away.
-        self.may_tape = not (seq2seq or self._sink.is_selective)
+        self.may_buffer = not (seq2seq or self._sink.is_selective)
 
     def __enter__(self) -> Recorder:
         # First in and last out, so that a hook of the user's counts as part of its module.
@@ -104,7 +104,7 @@ class Recorder:
         self._handles.clear()
         # After a device's error its copies are lost. The first exception is the one to report.
         with suppress(Exception) if exception[0] else nullcontext():
-            self._play()
+            self._describe_buffered()
 
     @property
     def running(self) -> str | None:
@@ -120,25 +120,25 @@ class Recorder:
         self._stored = {k: entry for k, entry in self._stored.items() if entry.tensor() is not None}
         self._calls.clear()
         self._stack.clear()
-        self._tape = Tape() if self.may_tape and self._sink.decoding else None
+        self._buffer = StepBuffer() if self.may_buffer and self._sink.decoding else None
 
     def _enter(
         self, hook: Hook, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> None:
-        tape = self._tape
-        if tape is None or kwargs or len(args) != 1 or not tape.add_one(hook, args[0]):
+        buffer = self._buffer
+        if buffer is None or kwargs or len(args) != 1 or not buffer.add_one(hook, args[0]):
             self._take(hook, argument_tensors(args, kwargs))
 
     def _leave(self, hook: Hook, module: nn.Module, args: object, output: object) -> None:
-        if self._tape is None or not self._tape.add_one(hook, output):
+        if self._buffer is None or not self._buffer.add_one(hook, output):
             self._take(hook, tensors_of(output))
         if hook.name == ROOT:
             self._end_step()
 
     def _take(self, hook: Hook, tensors: list[tuple[str, torch.Tensor]]) -> None:
-        if self._tape is not None and self._tape.add(hook, tensors):
+        if self._buffer is not None and self._buffer.add(hook, tensors):
             return
-        self._play()
+        self._describe_buffered()
         self._describe(hook, [(slot, tensor, tensor) for slot, tensor in tensors])
         stack, layer = block_of(hook.name)
         if hook.io == "out" and hook.name == f"{stack}.{layer}" and self._sink.end_block():
@@ -147,20 +147,20 @@ class Recorder:
                 self.on_block(layer)
 
     def _end_step(self) -> None:
-        if self._tape is not None:
-            marks = (self._grids["decoder"], self._tape.hooks, self._tape.marks)
+        if self._buffer is not None:
+            marks = (self._grids["decoder"], self._buffer.hooks, self._buffer.marks)
             if marks == self._usual[0]:
-                tape, self._tape = self._tape, None
-                self._sink.keep_tape(tape, self._usual[1])
+                buffer, self._buffer = self._buffer, None
+                self._sink.keep_buffered(buffer, self._usual[1])
             else:
-                self._usual = (marks, self._play())
+                self._usual = (marks, self._describe_buffered())
         self._spool.flush()
         self._trim()
 
-    def _play(self) -> list[Plan | None]:
-        """Describe all that is on the tape, and go on without one."""
-        tape, self._tape = self._tape, None
-        events = tape.events() if tape else ()
+    def _describe_buffered(self) -> list[Plan | None]:
+        """Describe all that is in the buffer, and go on without one."""
+        buffer, self._buffer = self._buffer, None
+        events = buffer.events() if buffer else ()
         return [plan for hook, tensors in events for plan in self._describe(hook, tensors)]
 
     def _describe(

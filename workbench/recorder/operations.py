@@ -92,8 +92,8 @@ class OperationWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
-        idle = self.paused or func.is_view or "empty" in name or name == "_unsafe_view"
-        if idle:
+        is_ignored = self.paused or func.is_view or "empty" in name or name == "_unsafe_view"
+        if is_ignored:
             return func(*args, **kwargs)
         before = (args, kwargs)
         if func._schema.is_mutable:

@@ -14,7 +14,7 @@ from workbench.base.errors import UsageError, suggest
 from workbench.base.text import dtype_name
 from workbench.config.selection import Filters, Selection
 from workbench.recorder.stacks import Copy, Kept, Stack, copy_of
-from workbench.recorder.tape import Hook, Tape
+from workbench.recorder.step_buffer import Hook, StepBuffer
 from workbench.trace.chunks import checksum, on_host
 from workbench.trace.fingerprint import PROJECTIONS, TOP_LOGITS, fingerprint, top_logits
 from workbench.trace.rows import row_blocks, token_rows
@@ -177,13 +177,13 @@ class Sink:
             return self._keep_large(tensor, earlier if type(earlier) is _Large else None, plan)
         return self._keep_copy(copy_of(tensor), earlier, plan.stack, plan)
 
-    def keep_tape(self, tape: Tape[Hook], plans: list[Plan | None]) -> None:
+    def keep_buffered(self, buffer: StepBuffer[Hook], plans: list[Plan | None]) -> None:
         """Record a step that went like the one which these plans were made for."""
         kept: list[Earlier | None] = []
-        for plan, copy, last in zip(plans, tape.copies, tape.earlier):
+        for plan, copy, last in zip(plans, buffer.copies, buffer.earlier):
             earlier = None if last is None else kept[last]
             if plan is None or plan.stack is None or plan.top is not None:
-                kept.append(self.keep(tape.values(len(kept)), earlier, plan))
+                kept.append(self.keep(buffer.values(len(kept)), earlier, plan))
             else:
                 kept.append(self._keep_copy(copy, earlier, plan.stack, plan))
 

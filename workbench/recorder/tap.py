@@ -75,7 +75,7 @@ class Tap:
         self._vocabulary = vocabulary(model)
         self.root = _Outer(model) if "positions" in self._parameters else model
         self.recorder, self.calls = _Recorder(self.root, spool), Calls(self._seq2seq)
-        self.recorder.may_tape = False  # what it leaves out is decided as each hook fires
+        self.recorder.may_buffer = False  # what it leaves out is decided as each hook fires
         self.steps = 0
         self.skipped: dict[str, int] = {}
         self.labels: set[str] = set()

@@ -108,7 +108,7 @@ class Reference:
         self.lender: SideName | None = None  # the live side whose own code the reference runs
         self.own_code: list[str] = []  # and the modules for which it does
         self._staged: dict[tuple[object, torch.device], Weights] = {}
-        self.factors: dict[SideName, dict[str, Factors]] = {}  # `dense_twin` keeps them here
+        self.factors: dict[SideName, dict[str, Factors]] = {}  # `dense_counterpart` keeps them here
         self._misfits: dict[tuple[SideName, str], str | None] = {}
         self._fits: dict[SideName, dict[str, Fit]] = {}
         # The checkpoint's config, and the same with A's overrides. A live module brings its own.
@@ -293,9 +293,9 @@ class Reference:
     def fits(self, side: SideName) -> dict[str, Fit]:
         """For each module whose kernel may round its inputs, the way that its trace shows."""
         if side not in self._fits:
-            sound = partial(self.model, side, torch.float32, exact=True)
+            exact = partial(self.model, side, torch.float32, exact=True)
             found = not self.sides[side].is_reference and fit_readings(
-                self.traces[side], partial(self.sources.packed, side), self.skeleton, sound
+                self.traces[side], partial(self.sources.packed, side), self.skeleton, exact
             )
             self._fits[side] = found or {}
         return self._fits[side]

@@ -157,7 +157,7 @@ def _nearest(choices: list[Choice], outputs: list[torch.Tensor], actual: torch.T
     best = min(range(len(errors)), key=lambda n: float(errors[n].mean()))
     noise = relative_error(outputs[1], outputs[0]).nan_to_num()
     along = torch.cosine_similarity(actual - outputs[best], outputs[best], dim=1).median().abs()
-    clear = bool(errors[best].median() <= t.CLEAR_READING * noise.median())
+    clear = bool(errors[best].median() <= noise.median() / t.MARGIN)
     sizes = (float(noise.median()), float(noise.max()))
     return Fit(choices[best], sizes, bool(along > t.BIASED), clear)
 

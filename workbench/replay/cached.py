@@ -56,6 +56,7 @@ def place_of(replay: Replay) -> Path | None:
     own = folders[replay.side]
     facts = {
         "trace": [replay.trace.digest, replay.rank, repr((manifest.effective, manifest.detail))],
+        "tables": replay.unseen_tables,
         "adapter": manifest.model.adapter_digest,
         "excused": sorted(map(str, replay.nonfinite.tainted.items())),
         "model": [reference.skeleton.config.to_dict(), _code(reference.skeleton)],  # type: ignore[operator, union-attr]

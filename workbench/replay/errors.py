@@ -81,7 +81,7 @@ def channel_errors(actual: torch.Tensor, expected: torch.Tensor, tiny: float) ->
     """The same with massive channels scaled down to ordinary ones; zero for a token with none."""
     width = expected.shape[1]
     sample = expected[:, :: max(1, width // _SAMPLED_CHANNELS)].abs()
-    usual = sample.kthvalue(math.ceil(t.USUAL_CHANNEL * sample.shape[1]), 1)[0]
+    usual = sample.kthvalue(math.ceil(t.USUAL * sample.shape[1]), 1)[0]
     massive = (usual > 0) & (norms(expected) > t.MASSIVE_TOKEN * math.sqrt(width) * usual)
     errors, rows = torch.zeros_like(usual, dtype=torch.float64), massive.nonzero()[:, 0]
     if not len(rows):

@@ -29,7 +29,7 @@ def tie_width(scores: torch.Tensor, u: float, most: float = math.inf) -> torch.T
     """Per row: two scores this close may swap places by rounding. They count as at most `most`."""
     least = t.FLOOR_FP32 * unit_roundoff("float32")
     size = widen(scores).nan_to_num(0.0, 0.0, 0.0).abs().amax(-1)
-    return t.NEAR_TIE * torch.maximum(u * size.clamp(max=most), least * size)
+    return t.MANY_ROUNDINGS * torch.maximum(u * size.clamp(max=most), least * size)
 
 
 def _margin(scores: torch.Tensor, k: int) -> torch.Tensor:

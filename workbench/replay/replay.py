@@ -59,7 +59,7 @@ class Replay:
         rounded = {name: x for name, x in tables.items() if not is_fine(unit_roundoff(x))}
         # Only a side that can run again has its tables judged later, in an eager capture.
         is_left_for_later = trace.manifest.detail.compiled and reference.sides[side].trace is None
-        self._unseen_tables = rounded if is_left_for_later else {}
+        self.unseen_tables = rounded if is_left_for_later else {}
         self.with_rounded_tables = {name.rpartition(".")[0] for name in rounded}
         self.kv_cache = reference.kv_cache(side)
         self.blocks = Blocks(trace, reference.skeleton)
@@ -103,8 +103,8 @@ class Replay:
             )
             # `model.half()` rounds RoPE's frequencies. Compiled code does not show their module,
             # which alone answers for that, so the attention is judged on the rounded ones.
-            for name, table in lazy.model.named_buffers() if self._unseen_tables else ():
-                if stored := self._unseen_tables.get(name):
+            for name, table in lazy.model.named_buffers() if self.unseen_tables else ():
+                if stored := self.unseen_tables.get(name):
                     table.data = table.to(getattr(torch, stored)).to(table.dtype)
         return self._models[dtype, attention]
 

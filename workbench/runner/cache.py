@@ -38,7 +38,7 @@ from workbench.recorder.environment import describe_environment
 from workbench.runner.capabilities import capabilities
 from workbench.runner.process import base_interpreter
 from workbench.runner.sides import Side
-from workbench.runner.variables import IDLE
+from workbench.runner.variables import IRRELEVANT
 from workbench.trace.reader import Trace
 
 DEFAULT_GIB = 10.0
@@ -177,9 +177,8 @@ def _entries(kind: str = "*") -> list[tuple[Path, os.stat_result]]:
 def _open(path: Path) -> Trace | None:
     try:
         trace = Trace(path, verify=False)  # all of it is tested now, while a run can replace it
-        trace = next(
-            (t for t in _opened if os.path.sameopenfile(t.fileno(), trace.fileno())), trace
-        )
+        alike = (own for own in _opened if own.digest == trace.digest)
+        trace = next((x for x in alike if os.path.sameopenfile(x.fileno(), trace.fileno())), trace)
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None or trace.failed:
                 return None
@@ -244,7 +243,9 @@ def _facts(side: Side, task: Task) -> Facts | None:
 
 
 def _variables(variables: Mapping[str, str]) -> Facts:
-    return {n: value for n, value in variables.items() if not (IDLE.fullmatch(n) or is_secret(n))}
+    return {
+        n: value for n, value in variables.items() if not (IRRELEVANT.fullmatch(n) or is_secret(n))
+    }
 
 
 def _data_stamps(root: Path) -> Facts:

@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Mapping
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -21,6 +20,7 @@ from workbench.config.settings import Config
 from workbench.engines.locations import engine_python
 from workbench.engines.releases import release_python
 from workbench.runner import warm
+from workbench.runner.worker import Event, Request
 
 POLL_SECONDS = 0.02
 
@@ -102,7 +102,7 @@ class WorkerProcess:
         """Whether it will get on with its task, even if this process looks away."""
         return not self._unsent
 
-    def send(self, request: Mapping[str, object]) -> None:
+    def send(self, request: Request) -> None:
         self._unsent += json.dumps(request).encode() + b"\n"
         self._send_more()
 
@@ -111,7 +111,7 @@ class WorkerProcess:
             while self._unsent and (sent := self._input.write(self._unsent)):
                 del self._unsent[:sent]
 
-    def events(self) -> list[dict[str, Any]]:
+    def events(self) -> list[Event]:
         """What the worker has said since the last call."""
         *lines, self._unread = (self._unread + self._events.read()).split(b"\n")
         return [json.loads(line) for line in lines]

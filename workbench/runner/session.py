@@ -17,11 +17,12 @@ from workbench.base.files import PathLike, move_to_temporary
 from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
 from workbench.engines.spec import spec_of
-from workbench.engines.task import Engine, Progress, Task
+from workbench.engines.task import LOADING, Engine, Progress, Task
 from workbench.recorder.tokenizers import Tokenizer
 from workbench.runner.outcome import attempt, from_exit
 from workbench.runner.process import POLL_SECONDS, WorkerProcess, interpreter
 from workbench.runner.progress import progress_bar
+from workbench.runner.worker import Request
 from workbench.trace.archive import read_journal, seal
 from workbench.trace.condense import condense
 from workbench.trace.reader import Trace
@@ -29,7 +30,6 @@ from workbench.trace.schema import Outcome
 from workbench.trace.spool import Spool
 
 _SPOOL_VARIABLE = "WORKBENCH_SPOOL"
-_LOADING_STAGES = ("starting", "loading")
 
 
 _chore: ContextVar[Callable[[], None] | None] = ContextVar("chore", default=None)
@@ -128,10 +128,10 @@ class WorkerSession(Session):
     def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
         if not self._workers:
             self._start()
-        request = {
+        request: Request = {
             "config": dataclasses.asdict(self.config),
-            "checkpoint": [self._checkpoint.name, str(self._checkpoint.folder)],
-            "tokenizer": self._tokenizer,
+            "checkpoint": (self._checkpoint.name, str(self._checkpoint.folder)),
+            "tokenizer": self._tokenizer if isinstance(self._tokenizer, str) else None,
             "folder": str(spools),
         }
         for worker in self._workers:
@@ -154,8 +154,8 @@ class WorkerSession(Session):
                     if "outcome" in event:
                         outcome = Outcome(**event["outcome"])
                     else:
-                        state = event["progress"]
-                        self._loaded |= state[0] not in _LOADING_STAGES
+                        state = tuple(event["progress"])
+                        self._loaded |= state[0] != LOADING
                 silent = outcome is None
                 if silent and code is not None:
                     outcome = from_exit(code, self._loaded, worker.log())

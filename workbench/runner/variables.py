@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 
 # Those of a shell or a notebook session, and those that libraries set as they are imported. Any
 # other may switch a kernel.
-IDLE = re.compile(
+IRRELEVANT = re.compile(
     r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|STY|PS1|LS_COLORS|MPLBACKEND|(GIT_)?PAGER"
     r"|(NO_|FORCE_|CLI)COLOR(_FORCE)?|COLOR(TERM|FGBG)|(TERM|TMUX)(_.*)?"
     r"|(SSH|XDG_SESSION|DBUS|VSCODE|JPY|JUPYTER|PYDEVD|PYTEST)_.*"
@@ -21,9 +21,9 @@ _OURS = "WORKBENCH_"  # no library reads these, and the workbench reads none as 
 
 
 def needed_at_start(variables: Mapping[str, str], chosen: Collection[str]) -> dict[str, str]:
-    """`chosen` are those that the side itself sets, which count even where they look idle."""
+    """`chosen` are those that the side itself sets, which count even where they look irrelevant."""
     return {
         name: value
         for name, value in variables.items()
-        if not name.startswith(_OURS) and (name in chosen or not IDLE.fullmatch(name))
+        if not name.startswith(_OURS) and (name in chosen or not IRRELEVANT.fullmatch(name))
     }

@@ -15,10 +15,32 @@ import threading
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 
-def _listen(descriptor: int, requests: queue.Queue[dict[str, Any]]) -> None:
+class Request(TypedDict, total=False):
+    """A line of standard input: a task with all that it needs, or else a `call`."""
+
+    config: dict[str, Any]  # the fields of a `Config`
+    checkpoint: tuple[str, str]  # its name and folder
+    tokenizer: str | None
+    task: dict[str, Any]  # the fields of a `Task`
+    folder: str  # of the spools
+    rank: int
+    call: str  # the folder of a `remote.call`
+
+
+class Event(TypedDict, total=False):
+    """A line of the event file."""
+
+    progress: list[Any]  # the arguments of a `Progress`; of a call, its bar's title comes first
+    usage: str  # the message of a `UsageError`
+    outcome: dict[str, Any]  # the fields of an `Outcome`
+    error: str  # what a call raised
+    done: bool  # a call has left its result
+
+
+def _listen(descriptor: int, requests: queue.Queue[Request]) -> None:
     with os.fdopen(descriptor, encoding="utf-8") as lines:
         for line in lines:
             requests.put(json.loads(line))
@@ -28,7 +50,7 @@ def _listen(descriptor: int, requests: queue.Queue[dict[str, Any]]) -> None:
 def main(event_file: Path, on_tokenizer: Callable[[str], None]) -> None:
     """`on_tokenizer` is told the folder of the tokenizer that was loaded, if there is one."""
     faulthandler.enable()
-    requests: queue.Queue[dict[str, Any]] = queue.Queue()
+    requests: queue.Queue[Request] = queue.Queue()
     # Keep the pipe to ourselves: a library that prompts must not swallow a task.
     threading.Thread(target=_listen, args=(os.dup(0), requests), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -64,9 +64,9 @@ def separate(
         why = "Both sides are at fault" if first.side == "both" else "No fault was found"
         return Bisection((), f"{why}, so there is nothing to separate.", tuple(runs))
     swapped = first.side == "a"
-    sound, broken = sides[::-1] if swapped else sides
+    working, broken = sides[::-1] if swapped else sides
     reference = traces[swapped]
-    good, bad = sound.config.pairs(), broken.config.pairs()
+    good, bad = working.config.pairs(), broken.config.pairs()
     groups = _groups(good, bad)
     needed: list[str] = []
     untested: list[str] = []

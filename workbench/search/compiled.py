@@ -6,7 +6,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
+from workbench.config.selection import Filters
 from workbench.config.settings import OFF
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
@@ -92,7 +94,9 @@ def _with_its_trigger(case: Investigation, first: Finding, rejudge: Rejudge) -> 
 def _again(trace: Trace, uncompiled: list[str] | None = None) -> Task:
     detail = trace.manifest.detail
     met = {name: None for sequence in trace.manifest.sequences for name in sequence.conditions}
-    task = Task.following(trace.manifest, level=detail.level, filters=detail.filters)
+    task = replace(
+        Task.following(trace.manifest), level=detail.level, filters=cast(Filters, detail.filters)
+    )
     return replace(task, uncompiled=uncompiled or [], conditions=[[*met]] if met else None)
 
 

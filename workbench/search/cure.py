@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -177,7 +178,7 @@ class Cure:
             name = ROOT if is_block(name) else name.rpartition(".")[0]
         for names in (names for n, names in enumerate(parts) if names not in parts[:n]):
             change = f"leave uncompiled: {listing(names, 3)}"
-            trial = self._try(session, self.side, change, uncompiled=names)
+            trial = self._try(session, self.side, change, replace(self._task, uncompiled=names))
             if trial.cured or trial.error:
                 break
         if self.side.is_config:
@@ -193,7 +194,9 @@ class Cure:
             change = f"{how}: {listing(names, 8)}"
             if len(names) > 8:
                 change = f"{how} {count(len(names), 'module')}: {listing(names, 3)}"
-            trial = self._try(session, self.side, change, reference=folder, **{method: names})
+            wide, swapped = (names, []) if method == "keep_fp32" else ([], names)
+            task = replace(self._task, reference=folder, keep_fp32=wide, replace=swapped)
+            trial = self._try(session, self.side, change, task)
             if method == "keep_fp32" and self.side.is_config:
                 kept = dict.fromkeys([*self.side.config.keep_fp32, *names])
                 return self._as_typed(trial, {method: "+".join(kept)})
@@ -247,11 +250,15 @@ class Cure:
         texts = tuple(sequence.text for sequence in after.manifest.sequences)
         return Trial(change, cured, case.seen.harm, texts, side=self.name)
 
-    def _try(self, session: Session, side: Side, change: str, **repairs: str | list[str]) -> Trial:
+    @property
+    def _task(self) -> Task:
+        return Task.following(self.trace.manifest)
+
+    def _try(self, session: Session, side: Side, change: str, task: Task | None = None) -> Trial:
         seen = self.case.seen
         # Where the fault does little harm, harm cannot show that it is gone: judge the run anew.
         level = "logits" if seen.harmful else "full"
-        after = session.run(Task.following(self.trace.manifest, level=level, **repairs))
+        after = session.run(replace(task or self._task, level=level))
         if after.failed:
             return Trial(change, False, None, error=after.manifest.outcome.error, side=self.name)
         traces: dict[SideName, Trace] = {**seen.traces, self.name: after}

@@ -176,8 +176,11 @@ class KeepDense:
 
     def _run(self, trial: Trial, kept: KeptDense, prompts: Split) -> Trial:
         seen, manifest = self.case.seen, self.trace.manifest
-        task = Task.following(
-            manifest, level="logits", replace=list(kept.modules), reference=str(self._original)
+        task = replace(
+            Task.following(manifest),
+            level="logits",
+            replace=list(kept.modules),
+            reference=str(self._original),
         )
         with self.side.session("cure", self._dense_modules) as session:
             after = session.run(task)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from workbench.base.errors import UsageError
 from workbench.config.images import image_parts
-from workbench.crosschecks.folds import Twin, dense_twin
+from workbench.crosschecks.folds import DenseCounterpart, dense_counterpart
 from workbench.explain.investigation import Investigation
 from workbench.metrics.findings import SIDES, SideName, other_side
 from workbench.metrics.question import quantisation
@@ -25,9 +25,9 @@ class Quantised:
     modules: Mapping[str, tuple[str, ...]]  # each with its quantised weights, in the model's order
 
     @cached_property
-    def dense(self) -> Twin:
+    def dense(self) -> DenseCounterpart:
         """The original's weights, with any factors that the quantiser folded into them."""
-        return dense_twin(self.reference, self.side)
+        return dense_counterpart(self.reference, self.side)
 
     def extra_bytes(self, modules: Iterable[str]) -> int:
         """What the checkpoint grows by, if these are left dense."""

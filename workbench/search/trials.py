@@ -10,7 +10,7 @@ from workbench.base.text import count, listing, number, percent, printable
 from workbench.config.pairs import join_pairs
 from workbench.engines.sizing import size_words
 from workbench.metrics.harm import Harm
-from workbench.metrics.tolerances import COLLAPSE_KL, IMPROVED_SHARE, MOST
+from workbench.metrics.tolerances import COLLAPSE_KL, MOST
 
 _LONGEST_SIMPLE = 60  # characters
 
@@ -115,7 +115,7 @@ class Trial:
     @property
     def helps(self) -> bool:
         """A set of dense modules may be worth having, and still fall short of a cure."""
-        return self.cured or bool(self.kept and self.kept.leaves(IMPROVED_SHARE))
+        return self.cured or bool(self.kept and self.kept.leaves(MOST))
 
     @property
     def outcome(self) -> str:

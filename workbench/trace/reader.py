@@ -124,6 +124,10 @@ class Trace:
         return self.manifest.outcome.status == "failed"
 
     @property
+    def failed_to_load(self) -> bool:
+        return self.manifest.outcome.stage == "load"
+
+    @property
     def is_logprobs(self) -> bool:
         return self.manifest.detail.level == LOGPROBS
 

@@ -9,7 +9,12 @@ import re
 from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from workbench.config.prompts import Prompt
+else:
+    Prompt = Any  # msgspec cannot decode a union of lists; `check_prompts` tests one before a run
 
 FORMAT = "numerics-workbench-trace"
 VERSION = 2
@@ -243,7 +248,7 @@ class Sketch:
 class Sequence:
     """One prompt and what followed it."""
 
-    prompt: Any  # as the user gave it
+    prompt: Prompt  # as the user gave it
     own_ids: tuple[int, ...]  # as this side tokenises it
     prompt_ids: tuple[int, ...]  # as it was fed
     fed_ids: tuple[int, ...] = ()  # the continuation; all but the last token were fed
@@ -359,7 +364,7 @@ class Manifest:
     tensors: tuple[Record, ...] = ()
 
     @property
-    def prompts(self) -> list[Any]:
+    def prompts(self) -> list[Prompt]:
         """As they were given. A trace of logprobs has each once for each set of conditions."""
         every = [sequence.prompt for sequence in self.sequences]
         if self.detail.level != LOGPROBS:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from workbench.base.text import count
 from workbench.crosschecks.end_to_end import Spread
-from workbench.crosschecks.logprobs import Scored
 from workbench.crosschecks.run import Checked
+from workbench.crosschecks.scored import Scored
 from workbench.metrics import tolerances as t
 from workbench.metrics.findings import Check, Finding, SideName, at_module, ranked
 from workbench.metrics.jumps import first_suspect

@@ -69,12 +69,12 @@ def ranks(seen: Observation, module: str) -> list[Rank]:
 
 
 def _piece_error(trace: Trace, other: Trace, record: Record) -> float:
-    twins = other.find(record.key)
-    if not twins or trace.manifest.steps != other.manifest.steps:
+    counterparts = other.find(record.key)
+    if not counterparts or trace.manifest.steps != other.manifest.steps:
         return math.nan
-    if {record.form, twins[0].form} != {"values"} or record.window != twins[0].window:
+    if {record.form, counterparts[0].form} != {"values"} or record.window != counterparts[0].window:
         return math.nan
-    ours, theirs = trace.read(record), other.whole(twins[0])
+    ours, theirs = trace.read(record), other.whole(counterparts[0])
     if record.shard and theirs.ndim == ours.ndim:
         theirs = cut(theirs, record.shard)
     if theirs.shape != ours.shape:

@@ -124,8 +124,10 @@ def curves(comparison: Comparison, among: list[Column]) -> Curves:
         for side in SIDES
         if (own := evidence.measured(side))
     }
-    sound = np.nan_to_num(most({name: spread.worst for name, spread in evidence.expected.items()}))
-    band = BAND * np.maximum.accumulate(sound + comparison.seen.roundoff / 2)
+    expected = np.nan_to_num(
+        most({name: spread.worst for name, spread in evidence.expected.items()})
+    )
+    band = BAND * np.maximum.accumulate(expected + comparison.seen.roundoff / 2)
     worst, median = (np.array([c.error(q, finite=True) for c in among]) for q in (1.0, 0.5))
     return Curves(
         worst,

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from workbench.crosschecks.logprobs import Scored
+from workbench.crosschecks.scored import Scored
 from workbench.metrics.findings import SideName
 from workbench.trace.reader import Trace
 from workbench.views import wording

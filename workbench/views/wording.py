@@ -80,7 +80,7 @@ def side_name(comparison: Comparison, side: SideName) -> str:
     if trace.is_rollouts:
         return f"{title}: rollouts"
     words = [compute_dtype(trace) if trace.sites else trace.manifest.requested.get("dtype", "")]
-    has_loaded = all(t.manifest.outcome.stage != "load" for t in comparison.seen.traces.values())
+    has_loaded = not (seen.a.failed_to_load or seen.b.failed_to_load)
     engines = {one.manifest.effective.get("engine") for one in seen.traces.values()}
     for setting in seen.settings:
         value = getattr(setting, side)

@@ -14,7 +14,7 @@ from benchmarks.tiny import byte_tokenizer, tiny_model
 from tests.browser import chromium
 from tests.mock_server import TEMPLATE, Mock
 from workbench.config.conditions import PROMPTS
-from workbench.crosschecks.logprobs import needed
+from workbench.crosschecks.logprob_errors import needed
 from workbench.engines.endpoint import client
 from workbench.engines.endpoint.vocabulary import AmbiguousError, Vocabulary
 from workbench.runner import cache

@@ -47,10 +47,6 @@ class Counterpart:
     scales_weights: bool = True  # experts whose routing factor, if any, comes in their weights
     sees_images: bool = False  # its rows are patches, not tokens
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Counterpart:
-        return dataclasses.replace(cls(**fields), module=Module(**fields["module"]))
-
     @property
     def is_parent(self) -> bool:
         return self.kind == "parent" or (self.kind == "router" and not self.module.leaf)

@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
 from safetensors.torch import save_file
 
 from workbench.base.errors import UsageError
@@ -26,13 +27,14 @@ from workbench.config.conditions import BATCHING, Conditions, in_order
 from workbench.config.settings import OFF, Config
 from workbench.engines import images, tokens
 from workbench.engines.common.batches import Request
+from workbench.engines.common.calls import Finished, Hooks, Loaded, Names
 from workbench.engines.common.counterparts import counterparts_of, with_keys
 from workbench.engines.common.failures import first_failure
 from workbench.engines.common.passes import Passes
 from workbench.engines.common.serving import Answer, Asked, serve_in_groups
 from workbench.engines.common.sketches import Piece, joined
 from workbench.engines.sizing import fitted
-from workbench.engines.task import EngineError, Progress, Task
+from workbench.engines.task import LOADING, EngineError, Progress, Task
 from workbench.formats.registry import stored_layout, stored_settings
 from workbench.recorder.environment import describe_environment
 from workbench.recorder.facts import describe_model, with_adapter
@@ -40,7 +42,7 @@ from workbench.recorder.generation import steering
 from workbench.recorder.logprobs import record_logprobs
 from workbench.recorder.sink import Sink
 from workbench.recorder.tokenizers import decode, with_pieces
-from workbench.trace.schema import LOGPROBS, Detail, Model, Module, Outcome, Sequence
+from workbench.trace.schema import LOGPROBS, Detail, Model, Outcome, Sequence
 from workbench.trace.spool import Spool
 
 _OWN_NAMES = "names: transformers cannot build this model, so its modules have the engine's names"
@@ -62,8 +64,10 @@ class Launch(Protocol):
 
     def limits(self) -> dict[str, int]: ...
 
-    def call(self, name: str, **arguments: Any) -> list[Any]:
-        """Every rank's answer to one of the calls of a `Rank`."""
+    def call(self, name: str, **arguments: object) -> list[Any]:
+        """Every rank's answer, as JSON. A rank has `describe`, `attach`, `start`, `finish`,
+        `weights` and `detach`, and whatever its own engine asks.
+        """
 
 
 class ServingEngine(ABC):
@@ -142,7 +146,7 @@ class ServingEngine(ABC):
         try:
             run = self._probe if task.level == LOGPROBS else self._capture
             with young_collections_only():
-                progress("loading", 0, 1)
+                progress(LOADING, 0, 1)
                 run(task, spool, progress, sequences, labels)
         except UsageError:
             raise
@@ -204,8 +208,10 @@ class ServingEngine(ABC):
         return serve_in_groups(self._asked(sequences), conditions, serve)
 
     def _detail(self, task: Task, sequences: list[Sequence]) -> Detail:
-        idle = self._unapplied({name for sequence in sequences for name in sequence.conditions})
-        return dataclasses.replace(task.detail(), unapplied=idle, limits=self._launch.limits())
+        unapplied = self._unapplied(
+            {name for sequence in sequences for name in sequence.conditions}
+        )
+        return dataclasses.replace(task.detail(), unapplied=unapplied, limits=self._launch.limits())
 
     def _answered(self, sequence: Sequence, answer: Answer, fed: Many[int]) -> Sequence:
         if images.has(sequence.prompt):
@@ -232,12 +238,11 @@ class ServingEngine(ABC):
             answers = self._serve(asked, task, conditions, task.scored)
             sequences += [self._answered(s, a, a.ids) for s, a in zip(asked, answers)]
             best += [answer.best for answer in answers]
-        ran = self._describe("describe", task, spool)
-        ran["labels"] += labels
+        self._note_loaded(self._launch.call("describe", names=self._names()), task, spool, labels)
         detail = dataclasses.replace(
             self._detail(task, sequences), next_step=self._after_logprobs()
         )
-        spool.note(sequences=sequences, detail=detail, **ran)
+        spool.note(sequences=sequences, detail=detail)
         if self._launch.replica == 0:
             vocabulary = dimension(self._hf.to_dict(), "vocabulary") or 0
             record_logprobs(spool, sequences, best, vocabulary)
@@ -255,26 +260,28 @@ class ServingEngine(ABC):
             for sequence, answer, own in zip(asked, free, fed)
         ]
         changed = {key.removeprefix("arg."): value or OFF for key, value in launch.changes.items()}
-        ran = self._describe("attach", task, spool)
-        ran["labels"] += labels
-        changed |= ran.pop("overrides")
+        hooks = Hooks(str(spool.folder), task.level, task.filters, task.eagerly)
+        each = launch.call("attach", names=self._names(), hooks=hooks)
+        loaded = self._note_loaded(each, task, spool, labels)
+        changed |= loaded.overrides
         batches = BATCHING in conditions and len(sequences) > 1
-        if ran.pop("mixes_rows") and batches:  # the replay rounds each request's inputs apart
+        if loaded.mixes_rows and batches:  # the replay rounds each request's inputs apart
             conditions = tuple(name for name in conditions if name != BATCHING)
             changed["batching"] = "one prompt at a time"
         elif batches and any(images.has(sequence.prompt) for sequence in sequences):
             changed |= images.ALONE
-        how = {"overrides": changed, "compiled": ran.pop("compiled")}
-        detail = dataclasses.replace(task.detail(), **how)
-        spool.note(sequences=sequences, detail=detail, **ran)
+        as_run = partial(dataclasses.replace, overrides=changed, compiled=loaded.compiled)
+        spool.note(sequences=sequences, detail=as_run(task.detail()))
         passes = Passes(partial(self._run_hooked, task, conditions), self._asked, task, conditions)
         sequences = passes.record(sequences, free, progress)
         pieces = [] if task.level == "logits" else launch.call("weights")
         launch.call("detach")
         spool.note(
             sequences=sequences,
-            detail=dataclasses.replace(self._detail(task, sequences), **how),
-            weights=joined(Piece(**piece) for rank in pieces for piece in rank),
+            detail=as_run(self._detail(task, sequences)),
+            weights=joined(
+                piece for rank in pieces for piece in msgspec.convert(rank, list[Piece])
+            ),
         )
 
     def _run_hooked(
@@ -293,29 +300,27 @@ class ServingEngine(ABC):
         launch.call("start", requests=requests, first_step=step, run=run, images=pixels)
         launch.serve_group(group, task.new_tokens, conditions, scored=None)
         # Only a rank that has the logits has scored the tokens.
-        done = max(launch.call("finish"), key=lambda rank: len(rank["requests"][0]["gaps"]))
-        return [Request(**fields) for fields in done["requests"]], done["last_step"] + 1
+        ranks = msgspec.convert(launch.call("finish"), list[Finished])
+        done = max(ranks, key=lambda rank: len(rank.requests[0].gaps))
+        return done.requests, done.last_step + 1
 
-    def _describe(self, call: str, task: Task, spool: Spool) -> dict[str, Any]:
-        """Put together what each rank holds. The call `attach` also hooks them."""
+    def _names(self) -> Names:
         counterparts = self._counterparts
         with suppress(Exception):  # without the keys, modules are still matched by name and shape
             counterparts = with_keys(counterparts, self._skeleton, self._checkpoint.folder)
-        hooks: dict[str, object] = {
-            "folder": str(spool.folder),
-            "level": task.level,
-            "filters": task.filters,
-        }
-        hooks |= {"eagerly": True} if task.eagerly else {}  # only an engine that compiles is asked
-        each = self._launch.call(
-            call,
-            counterparts=counterparts,
-            prefix=self._prefix,
-            **hooks if call == "attach" else {},
+        return Names(counterparts, self._prefix)
+
+    def _note_loaded(self, answers: object, task: Task, spool: Spool, labels: list[str]) -> Loaded:
+        """Put the modules of all ranks together. The first rank speaks for the rest."""
+        ranks = msgspec.convert(answers, list[Loaded])
+        modules = {module.name: module for rank in ranks for module in rank.modules}
+        ordered = [modules[name] for name in {**self._counterparts, **modules} if name in modules]
+        spool.note(
+            modules=Sink(spool, task.level, task.filters).marked(ordered),
+            effective=ranks[0].effective,
+            labels=[*ranks[0].labels, *labels],
         )
-        modules = {facts["name"]: Module(**facts) for rank in each for facts in rank["modules"]}
-        ordered = [modules[name] for name in {**counterparts, **modules} if name in modules]
-        return each[0] | {"modules": Sink(spool, task.level, task.filters).marked(ordered)}
+        return ranks[0]
 
 
 def hub_of(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Tokenising:
         prompt, is_text = sequence.prompt, isinstance(sequence.prompt, str)
         if not is_text and isinstance(prompt[0], int):
             return sequence
-        if ids := self._of_text(prompt) if is_text else self._of_chat(prompt):
+        if ids := self._of_text(str(prompt)) if is_text else self._of_chat(prompt):
             return replace(sequence, own_ids=ids)
         route, name = ("completions", "prompt") if is_text else ("chat/completions", "messages")
         reply = self._try(route, **{name: prompt}, max_tokens=1, **self._extensions)

@@ -17,7 +17,7 @@ from workbench.checkpoint.skeleton import empty_model, stored_generation_config
 from workbench.checkpoint.weights import CheckpointWeights
 from workbench.engines.devices import require_device
 from workbench.engines.memory import gpu_bytes, require_memory
-from workbench.engines.task import Progress
+from workbench.engines.task import LOADING, Progress
 from workbench.engines.transformers.engine import TransformersEngine
 from workbench.formats.gptq import Scheme, read_scheme
 from workbench.formats.registry import is_quantised
@@ -76,7 +76,7 @@ def _obstacle(kernel: Any, scheme: Scheme, device: str, dtype: Any) -> str | Non
 class GptqModelEngine(TransformersEngine):
     def load(self, progress: Progress, work: int = 0) -> None:
         config = self.config
-        progress("loading", 0, 1)
+        progress(LOADING, 0, 1)
         gptqmodel = _import_gptqmodel()
         if config.tp > 1:
             raise RuntimeError("gptqmodel has no tensor parallelism. Use engine=vllm.")

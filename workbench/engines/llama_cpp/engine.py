@@ -33,11 +33,11 @@ from workbench.engines.common.serving import Answer, Asked
 from workbench.engines.llama_cpp import arguments, builds, requests
 from workbench.engines.llama_cpp.dense_copy import write_dense_copy
 from workbench.engines.llama_cpp.modules import Place, Translator, Values
+from workbench.engines.llama_cpp.node_log import NodeLog
 from workbench.engines.llama_cpp.server import EndedError, Server, output_of
-from workbench.engines.llama_cpp.tape import Tape
 from workbench.engines.llama_cpp.tokenizer import ServerTokenizer
 from workbench.engines.sizing import fitted
-from workbench.engines.task import EngineError, Progress, Task
+from workbench.engines.task import LOADING, EngineError, Progress, Task
 from workbench.formats.kv_cache import BlockCache
 from workbench.recorder.environment import describe_environment
 from workbench.recorder.facts import describe_model
@@ -78,7 +78,7 @@ class LlamaCppEngine:
             facts = replace(facts, unread_weights=(*unread,))
         spool.note(model=facts, detail=task.detail())
         try:
-            progress("loading", 0, 1)
+            progress(LOADING, 0, 1)
             self._start(task, spool.folder.parent)
             sequences = tokens.prepare(task, self._tokenizer, self._model)
             task, labels = fitted(task, self.config, self._model, sequences, spool.folder)
@@ -138,8 +138,8 @@ class LlamaCppEngine:
         assert self._server is not None
         answers: dict[int, Answer] = {}
         for group in self._groups(_asked(sequences), task, under):
-            tape = requests.run(self._server, group, task.new_tokens, scored=task.scored)
-            own = requests.answers_of(tape, group, task.new_tokens, task.scored)
+            node_log = requests.run(self._server, group, task.new_tokens, scored=task.scored)
+            own = requests.answers_of(node_log, group, task.new_tokens, task.scored)
             answers |= {asked.prompt: answer for asked, answer in zip(group.asked, own)}
         return [answers[number] for number in range(len(sequences))]
 
@@ -173,8 +173,8 @@ class LlamaCppEngine:
         """Only a recorded token shows which back ends run, and what the KV cache holds."""
         assert self._server is not None
         if not self._translator.backends():
-            tape = requests.run(self._server, requests.Group([Asked(0, [0])]), 1, [()])
-            for graph in tape.graphs:
+            node_log = requests.run(self._server, requests.Group([Asked(0, [0])]), 1, [()])
+            for graph in node_log.graphs:
                 self._translator.values(graph)
 
     def _capture(self, task: Task, spool: Spool, progress: Progress, asked: list[Sequence]) -> None:
@@ -211,8 +211,8 @@ class LlamaCppEngine:
         by_prompt = {request.prompt: request for request in wanted}
         for group in self._groups(asked, task, conditions):
             own = [by_prompt[one.prompt] for one in group.asked]
-            tape = requests.run(self._server, group, task.new_tokens, [r.forced for r in own])
-            for part, values in self._parts(tape, own):
+            node_log = requests.run(self._server, group, task.new_tokens, [r.forced for r in own])
+            for part, values in self._parts(node_log, own):
                 part.score(values[Place(ROOT, "out")])
                 if run is not None:
                     _keep(sink, part, values, step, run)
@@ -222,10 +222,10 @@ class LlamaCppEngine:
             request.errors[:] = request.errors[1:] or request.errors
         return wanted, step
 
-    def _parts(self, tape: Tape, wanted: list[Request]) -> Iterator[tuple[Part, Values]]:
+    def _parts(self, node_log: NodeLog, wanted: list[Request]) -> Iterator[tuple[Part, Values]]:
         """Each prompt's rows of each pass."""
-        counted = {id(row) for row in tape.latest().values()}
-        for graph in tape.graphs:
+        counted = {id(row) for row in node_log.latest().values()}
+        for graph in node_log.graphs:
             values = self._translator.values(graph)
             rows = [(n, row) for n, row in enumerate(graph.rows) if id(row) in counted]
             for prompt, own in groupby(rows, lambda pair: pair[1].prompt):
@@ -253,14 +253,18 @@ class LlamaCppEngine:
 
     def _detail(self, task: Task, sequences: list[Sequence]) -> Detail:
         assert self._server is not None
-        idle = dict(arguments.unapplied(self.config, self._lacking, self._translator.backends()))
+        unapplied = dict(
+            arguments.unapplied(self.config, self._lacking, self._translator.backends())
+        )
         met = {name for sequence in sequences for name in sequence.conditions}
-        idle |= {name: "no request met it" for name in self.config.conditions if name not in met}
+        unapplied |= {
+            name: "no request met it" for name in self.config.conditions if name not in met
+        }
         why = f"the workbench does not know the modules of {self._tensors.header.architecture!r}"
         gaps = [("the modules", why, "Run `workbench check`, or compare the logits of two builds.")]
         return replace(
             task.detail(),
-            unapplied=idle,
+            unapplied=unapplied,
             gaps=(*gaps * (not self._counterparts), *arguments.unread_overrides(self.config)),
             limits={
                 "context": self._server.context - 2,

@@ -14,7 +14,7 @@ import torch
 from workbench.checkpoint.gguf.tensors import Names, in_halves
 from workbench.engines.common.counterparts import Counterpart
 from workbench.engines.common.names import last_name, parent_name
-from workbench.engines.llama_cpp.tape import Event, Graph
+from workbench.engines.llama_cpp.node_log import Event, Graph
 from workbench.formats.ggml import FLOAT_TYPES
 from workbench.trace.schema import PRIMARY, ROOT, Module, block_of
 

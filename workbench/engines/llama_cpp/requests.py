@@ -1,4 +1,4 @@
-"""Send prompts to the server under serving conditions, and read back the tape."""
+"""Send prompts to the server under serving conditions, and read back the node log."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from workbench.base.errors import UsageError
 from workbench.config.conditions import BATCHING, PREFIX_CACHE, in_order
 from workbench.engines.common.serving import Answer, Asked
+from workbench.engines.llama_cpp.node_log import NodeLog
 from workbench.engines.llama_cpp.server import RefusedError, Server
-from workbench.engines.llama_cpp.tape import Tape
 
 _NEVER = 2**31 - 1  # a position
 # The tap chooses the tokens. These settings only keep the server going, at the least cost.
@@ -58,11 +58,11 @@ def run(
     new_tokens: int,
     forced: Sequence[Sequence[int]] | None = None,
     scored: int = 0,
-) -> Tape:
+) -> NodeLog:
     """With `forced` tokens, the graph is recorded. The last `scored` tokens of each prompt get
     logprobs too.
     """
-    server.tape.unlink(missing_ok=True)
+    server.node_log.unlink(missing_ok=True)
     prompts, new_tokens = [asked.ids for asked in group.asked], max(new_tokens, 1)
     first = max(min(map(len, prompts)) - 1 - scored, 0) if scored else _NEVER
 
@@ -76,18 +76,18 @@ def run(
 
     if group.prefix:
         send([prompts[0][: group.prefix]], 1, False)
-    refusal, tape = send(prompts, new_tokens, bool(group.prefix)), Tape(server.tape)
-    ran = tape.latest()
+    refusal, node_log = send(prompts, new_tokens, bool(group.prefix)), NodeLog(server.node_log)
+    ran = node_log.latest()
     for number, ids in enumerate(prompts):
         if any((number, position) not in ran for position in range(len(ids) + new_tokens - 1)):
             raise refusal or RuntimeError(f"llama-server left out tokens of prompt {number}.")
-    return tape
+    return node_log
 
 
-def answers_of(tape: Tape, group: Group, new_tokens: int, scored: int = 0) -> list[Answer]:
-    ran, answers = tape.latest(), []
-    has_reused = bool(group.prefix) and sum(row.position == 0 for row in tape.rows) == 1
-    met = in_order([BATCHING] * tape.together + [PREFIX_CACHE] * has_reused)
+def answers_of(node_log: NodeLog, group: Group, new_tokens: int, scored: int = 0) -> list[Answer]:
+    ran, answers = node_log.latest(), []
+    has_reused = bool(group.prefix) and sum(row.position == 0 for row in node_log.rows) == 1
+    met = in_order([BATCHING] * node_log.together + [PREFIX_CACHE] * has_reused)
     for number, asked in enumerate(group.asked):
         last = len(asked.ids) - 1
         positions = range(max(last - scored, 0), last + max(new_tokens, 1))

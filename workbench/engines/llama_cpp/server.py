@@ -54,7 +54,7 @@ class _Connection(HTTPConnection):
 
 class Server:
     def __init__(self, program: Path, arguments: Sequence[str], folder: Path) -> None:
-        self.folder, self.tape = folder, folder / "tape"
+        self.folder, self.node_log = folder, folder / "node_log"
         # The path of a socket can have only some hundred characters, and a preloaded library's no
         # space. The folder's own may be anything.
         self._descriptor = os.open(folder, os.O_RDONLY)
@@ -113,7 +113,7 @@ class Server:
         return json.loads(text)
 
     def complete(self, plan: Sequence[int], body: dict[str, object]) -> RefusedError | None:
-        """The tap appends to the tape. The server may fail to put its tokens into words after all
+        """The tap logs each node. The server may fail to put its tokens into words after all
         have run, so whether a refusal matters shows only there.
         """
         (self.folder / "plan").write_bytes(array("i", plan).tobytes())

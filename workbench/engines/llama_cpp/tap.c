@@ -1,5 +1,5 @@
 /* Preloaded into llama-server. It chooses the tokens that are fed, and writes what the model
- * computes to a tape, which tape.py reads.
+ * computes to a node log, which node_log.py reads.
  *
  * Before each request, the file `plan` appears in the folder $WORKBENCH_TAP. It holds 32-bit
  * integers: whether to record the graph; the first position to compute logits for; the number of
@@ -58,7 +58,7 @@ enum { LENGTH, LAST_TOKEN, FORCED, PROMPT_HEAD };
     static type (*name)(__VA_ARGS__); \
     if (!name) name = dlsym(RTLD_NEXT, #name)
 
-static FILE *tape;
+static FILE *node_log;
 static int32_t *plan;
 static Slot slots[MOST_SLOTS];
 static void *scheduler;
@@ -68,9 +68,9 @@ static bool wants_positions;
 static void put(Event *event, const void *data) {
     static const char padding[8];
     size_t size = event->bytes, spare = -size % sizeof padding;
-    if (fwrite(event, sizeof *event, 1, tape) != 1 || fwrite(data, 1, size, tape) != size ||
-        fwrite(padding, 1, spare, tape) != spare || fflush(tape)) {
-        perror("workbench: cannot write the tape");
+    if (fwrite(event, sizeof *event, 1, node_log) != 1 || fwrite(data, 1, size, node_log) != size ||
+        fwrite(padding, 1, spare, node_log) != spare || fflush(node_log)) {
+        perror("workbench: cannot write the node log");
         _exit(74);
     }
 }
@@ -200,8 +200,8 @@ static void read_plan(void) {
     plan = realloc(plan, size);
     if (fread(plan, size, 1, file) != 1) _exit(74);
     fclose(file);
-    if (tape) fclose(tape);
-    if (!(tape = open_own("tape", "ab", false))) _exit(74);
+    if (node_log) fclose(node_log);
+    if (!(node_log = open_own("node_log", "ab", false))) _exit(74);
     memset(slots, 0, sizeof slots);
     attach();
 }

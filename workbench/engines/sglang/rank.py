@@ -10,18 +10,19 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
 
 from workbench.base.text import dtype_name
-from workbench.config.selection import Filters
 from workbench.engines.common.batches import Request
+from workbench.engines.common.calls import Finished, Hooks, Loaded, Names, call_with_json
 from workbench.engines.common.capture import RankCapture
-from workbench.engines.common.counterparts import Counterpart, own_counterparts
+from workbench.engines.common.counterparts import own_counterparts
 from workbench.engines.common.failures import save_failure
 from workbench.engines.common.matching import describe_matches, match_modules
 from workbench.engines.common.sketches import Piece, sketch_pieces
@@ -29,6 +30,9 @@ from workbench.engines.sglang import standins
 from workbench.recorder.facts import tf32_is_on
 from workbench.recorder.sink import Sink
 from workbench.trace.spool import Spool
+
+if TYPE_CHECKING:  # it imports SGLang
+    from workbench.engines.sglang.steps import Steps
 
 FOLDER = "SGLANG_WORKBENCH_FOLDER"  # where a rank leaves its answers and its failure
 METHOD = "workbench"
@@ -45,7 +49,7 @@ class Rank:
         self._attention = ", ".join(dict.fromkeys(map(str, sides)))
         self._cache = dtype_name(runner.kv_cache_dtype)
         self._layers = SglangLayers(runner.model, self._attention, "float8" in self._cache)
-        self.steps: Any = None
+        self.steps: Steps | None = None
         self._own_chunk, self._most_together = scheduler.chunked_prefill_size, 0
         forward = runner.forward
 
@@ -81,17 +85,14 @@ class Rank:
         most, self._most_together = self._most_together, 0
         return most
 
-    def describe(self, counterparts: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def describe(self, names: Names) -> Loaded:
         layers = self._layers
-        given = {name: Counterpart.from_json(fields) for name, fields in counterparts.items()}
-        self._counterparts = given or own_counterparts(layers)
-        self._matches = match_modules(layers, self._counterparts, prefix)
-        labels = (getattr(module, "workbench_labels", ()) for module in layers.model.modules())
-        return {
-            "modules": describe_matches(layers, self._matches, self._counterparts),
-            "effective": self.settings(),
-            "labels": [*dict.fromkeys(label for own in labels for label in own)],
-        }
+        self._counterparts = names.counterparts or own_counterparts(layers)
+        self._matches = match_modules(layers, self._counterparts, names.prefix)
+        modules = describe_matches(layers, self._matches, self._counterparts)
+        each = (getattr(module, "workbench_labels", ()) for module in layers.model.modules())
+        labels = dict.fromkeys(label for own in each for label in own)
+        return Loaded(modules, self.settings(), [*labels])
 
     def settings(self) -> dict[str, str]:
         from workbench.engines.sglang.layers import kernel_of, role
@@ -118,33 +119,34 @@ class Rank:
         }
         return {key: value for key, value in effective.items() if value}
 
-    def attach(self, folder: str, level: str, filters: Filters, **names: Any) -> dict[str, Any]:
+    def attach(self, names: Names, hooks: Hooks) -> Loaded:
         """Hooks do not fire in a CUDA graph, so the graphs are set aside until `detach`."""
         from workbench.engines.sglang.steps import Steps
 
-        facts, layers, graphs = self.describe(**names), self._layers, self._graphs()
+        loaded, layers, graphs = self.describe(names), self._layers, self._graphs()
         for name in graphs:
             self._undo.enter_context(patch.object(self._runner, name, None))
-        sink = Sink(Spool(Path(folder), layers.place.in_trace), level, filters)
+        sink = Sink(Spool(Path(hooks.folder), layers.place.in_trace), hooks.level, hooks.filters)
         self._undo.callback(sink.spool.close)
         layers.watch_sums(self._undo)
         capture = RankCapture(layers, self._matches, self._counterparts, sink)
         self._undo.callback(capture.remove)
         self.steps = Steps(layers.model, capture, self._undo)
-        overrides = {"cuda_graphs": "off"} if graphs else {}
-        return facts | {"overrides": overrides, "mixes_rows": False, "compiled": False}
+        return replace(loaded, overrides={"cuda_graphs": "off"} if graphs else {})
 
     def start(
-        self, requests: list[dict[str, Any]], first_step: int, run: int | None, **_: Any
+        self, requests: list[Request], first_step: int, run: int | None, images: str | None
     ) -> None:
-        self.steps.start([Request(**fields) for fields in requests], first_step, run)
+        assert self.steps is not None
+        self.steps.start(requests, first_step, run)
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> Finished:
+        assert self.steps is not None
         requests, self.steps.requests = [*self.steps.requests.values()], {}
         self.steps.capture.spool.wait()
         if any(request.position < len(request.fed) or not request.gaps for request in requests):
             raise RuntimeError("SGLang ran this model where hooks do not fire.")
-        return {"last_step": self.steps.step, "requests": requests}
+        return Finished(self.steps.step, requests)
 
     def weights(self) -> list[Piece]:
         with torch.no_grad():
@@ -184,7 +186,7 @@ def run_scheduler(*args: Any, **kwargs: Any) -> None:
             return handle(scheduler, request)
         ranks[:] = ranks or [Rank(scheduler)]
         name, arguments = json.loads(request.parameters["message"])
-        answer = json.dumps(getattr(ranks[0], name)(**arguments), default=vars)
+        answer = json.dumps(call_with_json(getattr(ranks[0], name), arguments), default=vars)
         (folder / f"answer{number}.json").write_text(answer)
         scheduler.tp_group.barrier()
         return theirs.RpcReqOutput(success=True, message="")

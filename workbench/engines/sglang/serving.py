@@ -60,7 +60,7 @@ class Launch:
     def limits(self) -> dict[str, int]:
         return self._limits
 
-    def call(self, name: str, **arguments: Any) -> list[Any]:
+    def call(self, name: str, **arguments: object) -> list[Any]:
         message = json.dumps([name, arguments], default=vars)
         self._wait_for(lambda: self.engine.collective_rpc(rank.METHOD, message=message))
         files = (self.scratch / f"answer{number}.json" for number in range(self._ranks))

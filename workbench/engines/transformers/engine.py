@@ -31,7 +31,7 @@ from workbench.engines import images
 from workbench.engines.devices import require_device
 from workbench.engines.memory import gpu_bytes, require_memory
 from workbench.engines.replacement import from_checkpoint
-from workbench.engines.task import Progress
+from workbench.engines.task import LOADING, Progress
 from workbench.engines.tokens import load_tokenizer, warm_tokenizer
 from workbench.engines.torch_model import TorchModel
 from workbench.engines.transformers.misshapen import naming_misshapen_tensors
@@ -120,7 +120,7 @@ class TransformersEngine(TorchModel):
         self._check_attention_name()
         require_device(config.device)
         require_memory(config, self.folder, self.depth, gpu_bytes(config), work)
-        progress("loading", 0, 1)
+        progress(LOADING, 0, 1)
         options = {"attn_implementation": config.attention} if config.attention else {}
         with naming_misshapen_tensors():
             self.model, report = auto_class(model_config).from_pretrained(

@@ -137,7 +137,7 @@ class Launch:
         size = replicas.replica_size(self._config)
         return {"CUDA_VISIBLE_DEVICES": words.visible_cards(self.replica * size, size)}
 
-    def call(self, name: str, **arguments: Any) -> list[Any]:
+    def call(self, name: str, **arguments: object) -> list[Any]:
         """Every rank's answer."""
         message = json.dumps([name, arguments], default=vars)
         replies = [

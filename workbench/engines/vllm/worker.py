@@ -18,10 +18,10 @@ import torch
 
 from workbench.base.errors import one_line
 from workbench.base.text import dtype_name
-from workbench.config.selection import Filters
 from workbench.engines.common.batches import Request
+from workbench.engines.common.calls import Finished, Hooks, Loaded, Names, call_with_json
 from workbench.engines.common.capture import RankCapture
-from workbench.engines.common.counterparts import Counterpart, own_counterparts
+from workbench.engines.common.counterparts import own_counterparts
 from workbench.engines.common.failures import save_failure
 from workbench.engines.common.matching import describe_matches, match_modules
 from workbench.engines.common.sketches import Piece, in_use, sketch_pieces
@@ -84,32 +84,28 @@ class Worker(_Base):  # type: ignore[misc]
     def workbench_call(self, message: str) -> str:
         name, arguments = json.loads(message)
         try:
-            return json.dumps({"value": getattr(self, f"_{name}")(**arguments)}, default=vars)
+            value = call_with_json(getattr(self, f"_{name}"), arguments)
+            return json.dumps({"value": value}, default=vars)
         except Exception as error:
             self._failed(error, loaded=True)
             return json.dumps({"error": one_line(error)})
 
-    def _describe(self, counterparts: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def _describe(self, names: Names) -> Loaded:
         model = self.get_model()
         layers = self._layers = VllmLayers(model)
-        given = {name: Counterpart.from_json(fields) for name, fields in counterparts.items()}
         with lora.unwrapped(model) as wrappers:
-            self._counterparts = given or own_counterparts(layers)
-            matches = match_modules(layers, self._counterparts, prefix)
+            self._counterparts = names.counterparts or own_counterparts(layers)
+            matches = match_modules(layers, self._counterparts, names.prefix)
         self._matches = [replace(match, wrapper=wrappers.get(match.module)) for match in matches]
-        return {
-            "modules": describe_matches(layers, self._matches, self._counterparts),
-            "effective": self._settings(),
-            "labels": list(getattr(model, "workbench_labels", ())),
-        }
+        modules = describe_matches(layers, self._matches, self._counterparts)
+        return Loaded(modules, self._settings(), list(getattr(model, "workbench_labels", ())))
 
-    def _attach(
-        self, folder: str, level: str, filters: Filters, eagerly: bool = False, **names: Any
-    ) -> dict[str, Any]:
-        model, facts, layers = self.get_model(), self._describe(**names), self._layers
-        sink = Sink(Spool(Path(folder), layers.place.in_trace), level, filters)
+    def _attach(self, names: Names, hooks: Hooks) -> Loaded:
+        model, loaded, layers = self.get_model(), self._describe(names), self._layers
+        sink = Sink(Spool(Path(hooks.folder), layers.place.in_trace), hooks.level, hooks.filters)
         overrides, is_compiled = {}, any(map(compiling.is_compiled, model.modules()))
-        if is_compiled and (why := EVERY_MODULE if eagerly else self._why_not_recorded_compiled()):
+        why = is_compiled and (EVERY_MODULE if hooks.eagerly else self._why_not_recorded_compiled())
+        if why:
             compiling.run_eagerly(model, self._undo)
             overrides["compilation"], is_compiled = f"off, since {why}", False
         if quantisation.unfuse_input_rounding(model, self._undo):
@@ -117,7 +113,7 @@ class Worker(_Base):  # type: ignore[misc]
         capture = RankCapture(layers, self._matches, self._counterparts, sink, is_compiled)
         self._steps = Steps(layers, capture, self.vllm_config.speculative_config is not None)
         mixes_rows = quantisation.mixes_rows(model)
-        return facts | {"overrides": overrides, "mixes_rows": mixes_rows, "compiled": is_compiled}
+        return replace(loaded, overrides=overrides, mixes_rows=mixes_rows, compiled=is_compiled)
 
     def _why_not_recorded_compiled(self) -> str | None:
         """Between two matmuls there must be nothing that the reference could not redo by itself."""
@@ -169,18 +165,18 @@ class Worker(_Base):  # type: ignore[misc]
         return any(quantisation.belongs_to(kernel, backend) for kernel in kernels)
 
     def _start(
-        self, requests: list[dict[str, Any]], first_step: int, run: int | None, images: str | None
+        self, requests: list[Request], first_step: int, run: int | None, images: str | None
     ) -> None:
         assert self._steps is not None
-        self._steps.start([Request(**fields) for fields in requests], first_step, run, images)
+        self._steps.start(requests, first_step, run, images)
 
-    def _finish(self) -> dict[str, Any]:
+    def _finish(self) -> Finished:
         steps = self._steps
         assert steps is not None
         steps.capture.spool.wait()
         if any(request.position < len(request.fed) for request in steps.requests.values()):
             raise RuntimeError("vLLM ran this model where hooks do not fire.")
-        return {"last_step": steps.step, "requests": list(steps.requests.values())}
+        return Finished(steps.step, list(steps.requests.values()))
 
     def _detach(self) -> None:
         steps, self._steps = self._steps, None

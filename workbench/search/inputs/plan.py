@@ -27,7 +27,7 @@ _EXACT_UP_TO = 1024  # a prefill of exactly such a boundary is asked too, and on
 _GENERATED = 512
 _ROW, _ROWS = 128, 16  # of the vocabulary, in one probe
 _REPEATS = 8  # of a token with large values
-_IDLE_PROBES = 3
+_FRUITLESS_PROBES = 3
 _UNDECLARED_CONTEXT = 8192
 _AUDIT_COST = 6  # times the screen's, for the same probe
 _MOST_AUDITED = 2**31  # bytes of trace
@@ -140,16 +140,16 @@ class Plan:
         """Tokens that nearly went to an unused expert are asked after many others, for as long as
         that reaches new ones.
         """
-        coverage, draw, idle = self.screen.coverage, random.Random(0).choices, 0
+        coverage, draw, fruitless = self.screen.coverage, random.Random(0).choices, 0
         size = min(_ROW, self.longest - 1) // 2
-        while (tokens := coverage.near_misses()) and idle < _IDLE_PROBES and size > 1:
+        while (tokens := coverage.near_misses()) and fruitless < _FRUITLESS_PROBES and size > 1:
             reached = len(coverage.experts)
             pairs = (
                 zip(draw(self.corpus.vocabulary, k=size), draw(tokens, k=size))
                 for _ in range(_ROWS)
             )
             yield self._batch((*self.corpus.start, *chain(*row))[: 2 * size] for row in pairs)
-            idle = idle + 1 if len(coverage.experts) == reached else 0
+            fruitless = fruitless + 1 if len(coverage.experts) == reached else 0
 
     def _batch(self, rows: Iterable[Ids]) -> Probe:
         return Probe((*rows,), 1, _ROW, self._batches)

@@ -13,7 +13,8 @@ import torch
 from workbench.base.errors import UsageError, one_line
 from workbench.config.conditions import Conditions
 from workbench.config.settings import Config
-from workbench.crosschecks.logprobs import Scored, score_logprobs
+from workbench.crosschecks.logprobs import score_logprobs
+from workbench.crosschecks.scored import Scored
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
 from workbench.float32 import reference_for

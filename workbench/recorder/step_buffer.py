@@ -21,7 +21,7 @@ _MARKS = 4  # for each tensor
 Hook = TypeVar("Hook")
 
 
-class Tape(Generic[Hook]):
+class StepBuffer(Generic[Hook]):
     def __init__(self) -> None:
         self.hooks: list[tuple[Hook, int]] = []  # each as it fired, with how many tensors it had
         self.marks: list[Any] = []  # each tensor's slot, shape and dtype, and where it was last

@@ -70,7 +70,7 @@ def _events(path: Path) -> Iterator[Event]:
         )
 
 
-class Tape:
+class NodeLog:
     def __init__(self, path: Path) -> None:
         batches: list[tuple[list[Row], list[Graph]]] = []
         for event in _events(path):
