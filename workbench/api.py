@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, writable
 from workbench.base.heap import young_collections_only
-from workbench.base.text import dtype_name
+from workbench.base.text import count, dtype_name
 from workbench.checkpoint.architecture import require_same_architecture
 from workbench.checkpoint.locate import find
 from workbench.config.prompts import Prompts
@@ -101,6 +101,7 @@ def compare(
     sides: dict[SideName, Side] = {"a": side_a, "b": side_b}
     if any(side.trace and side.trace.is_rollouts for side in sides.values()):
         raise UsageError("Rollouts are judged against their checkpoint. Use audit.")
+    _require_new_tokens([side_a, side_b], new_tokens)
     device, port = named_device(replay_device), own_code(sides, names) if inputs is None else None
     outlines = [side_a.outline(), side_b.outline()]
     if port is None or outlines[0]["type"] == outlines[1]["type"]:
@@ -149,6 +150,7 @@ def audit(
         prompts, new_tokens, repeats, level, read_filters(only_layers, only_modules, only_tokens)
     )
     (side_b,) = read_sides([side], model, tokenizer)
+    _require_new_tokens([side_b], new_tokens)
     device = named_device(replay_device)
     side_b.outline()
     require_auditable(side_b)
@@ -253,7 +255,10 @@ def capture(
     leaders = [] if follow is None else [follow if isinstance(follow, Trace) else Path(follow)]
     ours, *leader = read_sides([side, *leaders], model, tokenizer)
     outline = ours.outline()
+    _require_new_tokens([ours, *leader], new_tokens)
     if ours.trace is not None:
+        if prompts is not None:
+            following(ours.trace, task, prompts_given=True, runs=False)
         return ours.trace if out is None else Trace(ours.trace.save(out))
     task = for_a_server(task, [ours], prompts, new_tokens)
     if (leader or task.follow) and ours.is_server:
@@ -313,6 +318,16 @@ def _given(
 def _built_in(prompts: Prompts | None, sides: list[Side]) -> dict[str, None]:
     """The command that repeats the run need not spell out the prompts that a server gets anyway."""
     return {"prompts": None} if prompts is None and any(s.is_server for s in sides) else {}
+
+
+def _require_new_tokens(sides: list[Side], asked: int | None) -> None:
+    """Beside a trace, only its tokens are compared. To pass on fewer than asked would mislead."""
+    for trace in (side.trace for side in sides if side.trace and side.trace.generates):
+        if not trace.failed and (own := trace.manifest.detail.new_tokens) < (asked or 0):
+            raise UsageError(
+                f"The trace {trace.path.name} has {count(own, 'new token')}, and new_tokens is "
+                f"{asked}. Leave that out, or capture the trace again."
+            )
 
 
 def _import_model_code() -> None:

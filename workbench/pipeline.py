@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from workbench.checkpoint.arithmetic import without_autocast
 from workbench.crosschecks.end_to_end import EndToEnd
 from workbench.crosschecks.run import Checked, cross_check
 from workbench.engines.task import Task
@@ -31,6 +32,7 @@ class Question:
     task: Task | None = None
 
 
+@without_autocast()
 def investigate(question: Question, device: torch.device) -> Investigation:
     sides, traces, shared = question.sides, question.traces, None
     if question.task is not None:  # an audit's A is the checkpoint in float32, on B's tokens

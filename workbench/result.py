@@ -16,6 +16,7 @@ import pandas as pd
 
 from workbench.base.errors import UsageError, require_notebook, suggest
 from workbench.base.files import PathLike, write_text
+from workbench.checkpoint.arithmetic import without_autocast
 from workbench.config.images import image_parts
 from workbench.config.settings import Config
 from workbench.explain import inside
@@ -191,6 +192,7 @@ class Result:
             table["conditions"] = [scored.conditions[prompt] for prompt in table["prompt"]]
         return table
 
+    @without_autocast()
     def site(self, module: str | None = None, call: int = 0) -> SiteTensors:
         """The tensors of a module, by default the culprit. `call` counts its calls in a step."""
         self._require_modules("site", self.trace_a, self.trace_b)
@@ -201,6 +203,7 @@ class Result:
             self._case, self._comparison, self.tokens, module, whole_number("call", call, 0)
         )
 
+    @without_autocast()
     def logit_lens(self, tokens: int | Iterable[int] | None = None) -> pd.DataFrame:
         """Each side's top token and KL after each layer, for these rows of `tokens`, or all."""
         self._require_modules("logit_lens", self.trace_a, self.trace_b)
@@ -230,6 +233,7 @@ class Result:
             raise UsageError(f"There is no module {module!r}. {suggest(str(module), known)}")
         return module
 
+    @without_autocast()
     def inside(self, module: str | None = None, side: str | None = None) -> pd.DataFrame:
         """The operations of a module, by default the culprit, with their sizes and source lines.
 
@@ -253,6 +257,7 @@ class Result:
         columns = [field.name for field in dataclasses.fields(Operation)]
         return pd.DataFrame([dataclasses.asdict(op) for op in operations], columns=columns)
 
+    @without_autocast()
     def sensitivity(self, measure: int | None = None) -> pd.DataFrame:
         """A row for each quantised module, the costliest first. `kl` is the mean KL from the dense
         model with only that module quantised, emulated on the float32 reference.
@@ -303,6 +308,7 @@ class Result:
         """The most model loads that `find_cure` needs; None if there is nothing to search for."""
         return None if self._cure.obstacle() else self._cure.loads()
 
+    @without_autocast()
     def find_cure(self, budget: int | None = None, most_dense: int | None = None) -> CureSearch:
         """Try cures, within `budget` model loads. The report then shows what was tried.
 
@@ -335,6 +341,7 @@ class Result:
         pastes = (side.config.pasted for side in self._case.sides.values())
         return redacted(self._comparison, filter(None, pastes))
 
+    @without_autocast()
     def to_html(self, path: PathLike, redact: bool = False) -> Path:
         """Write the report: one file that opens offline.
 
@@ -370,6 +377,7 @@ class Result:
             write_text(path, text)
         return text
 
+    @without_autocast()
     def to_reproducer(self, folder: PathLike) -> Path:
         """Write the culprit's input, weights and outputs, and a script that shows the mismatch.
 
@@ -379,6 +387,7 @@ class Result:
             self._require_modules("to_reproducer", self.trace_a, self.trace_b)
         return write_reproducer(self._case, folder)
 
+    @without_autocast()
     def _repr_html_(self) -> str:
         from workbench.views.report import fragment
 

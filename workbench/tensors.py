@@ -12,6 +12,7 @@ import torch
 
 from workbench.base.errors import UsageError
 from workbench.base.text import count, module_name
+from workbench.checkpoint.arithmetic import without_autocast
 from workbench.explain.investigation import Investigation
 from workbench.metrics.align import as_rows, row_width
 from workbench.metrics.breakdown import Breakdown, Errors, break_down, over_tokens
@@ -133,6 +134,7 @@ class SiteTensors:
         """That of the side at fault, or else B's."""
         return self.reference_a if self._shown.verdict.side == "a" else self.reference_b
 
+    @without_autocast()
     def _reference(self, side: SideName) -> torch.Tensor:
         if self._case.sides[side].is_reference:
             return self._read(side, "out")
@@ -231,6 +233,7 @@ class SiteTensors:
     def _heads(self) -> Heads | None:
         return heads_of(self._seen.b, self.module, self._shown.probe)
 
+    @without_autocast()
     def _breakdown(self, module: str, io: str, heads: Heads | None = None) -> Breakdown:
         found = break_down(self._seen, module, io, heads, self.call)
         if found is None:

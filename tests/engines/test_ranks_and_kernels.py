@@ -4,8 +4,9 @@ import pytest
 
 import workbench as wb
 from benchmarks.engine_cases import RIGS, checkpoint, traces
+from benchmarks.models import variant
 from benchmarks.planting import planted_traces
-from tests.conftest import IDS
+from tests.conftest import IDS, save
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +60,13 @@ def test_a_size_that_does_not_divide_is_explained_before_loading():
     assert outcome.stage == "load"
     assert "4 attention heads" in outcome.error
     assert "tp=1" in outcome.error
+
+
+def test_a_weight_that_is_wrong_in_its_file_is_no_fault_of_sharding(tmp_path):
+    model = variant("llama")
+    a = save(model, tmp_path / "a")
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1.5
+    b = f"model={save(model, tmp_path / 'b')},dtype=fp32,tp=2"
+    verdict = wb.compare(f"model={a},dtype=fp32", b, prompts=IDS, new_tokens=1).verdict
+    assert (verdict.module, verdict.kind) == ("model.layers.0.self_attn.v_proj", "weights")
+    assert verdict.rank is None

@@ -110,6 +110,35 @@ def test_the_modes_of_the_caller_do_not_reach_the_reference():
 
 
 @pytest.mark.slow
+def test_an_autocast_to_the_other_16_bit_dtype_does_not_reach_the_analysis(tmp_path):
+    broken = variant("llama", "float16", "eager")
+    culprit = FAULTS["doubled_output"].plant(broken, 1)
+    trace = wb.capture(broken, prompts=IDS, new_tokens=3)
+    outside = wb.compare(base("llama"), trace)
+    a = outside.trace_a
+    with torch.autocast("cpu", torch.bfloat16):
+        result = wb.compare(a, trace, model=save(variant("llama"), tmp_path / "model"))
+        assert result.verdict.module == culprit and result.table.error.equals(outside.table.error)
+        assert result.site().by_token().equals(outside.site().by_token())
+        assert len(result.logit_lens()) and len(result.headroom()) and len(result.inside())
+        assert culprit in result.to_html(tmp_path / "r.html").read_text()
+        assert culprit in repr(result) and culprit in result.to_markdown()
+
+
+def test_a_live_model_runs_again_under_the_autocast_of_its_caller():
+    with torch.autocast("cpu", torch.bfloat16):
+        result, culprit = planted("doubled_output")
+        assert set(result.inside(culprit, "b").dtype) == {"bfloat16"}
+
+
+def test_more_tokens_than_a_trace_has_are_refused():
+    trace = wb.capture(base("llama"), prompts=IDS, new_tokens=2)
+    with pytest.raises(wb.UsageError, match="2 new tokens"):
+        wb.assert_agree(trace, base("llama"), new_tokens=30)
+    assert wb.assert_agree(trace, base("llama"), new_tokens=2).tested.generated_length == 2
+
+
+@pytest.mark.slow
 def test_overflow_is_named_inside_predicted_and_cured():
     wide, narrow = overflowing(torch.float32), overflowing(torch.float16)
     layers = [f"model.layers.{n}.mlp" for n in (0, 2)]

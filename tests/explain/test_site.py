@@ -115,6 +115,22 @@ def test_a_massive_channels_rounding_is_not_listed_as_wrong():
     assert "Only 64 of its 1024" in explain(case).sentence
 
 
+@pytest.mark.parametrize("where", ["decode", "last prompt"])
+@pytest.mark.parametrize("layer", [0, 1, 2])
+def test_a_fault_of_a_phase_or_a_prompt_is_not_laid_on_the_expert_that_it_favours(where, layer):
+    def fault(module, args, output):
+        gain = torch.ones(len(output), 1, 1)
+        gain[-1] = 0.7 if where == "last prompt" or output.shape[1] == 1 else 1
+        return output * gain
+
+    broken = variant("mixtral")
+    broken.model.layers[layer].mlp.register_forward_hook(fault)
+    asked = [[3 + n * n % 200 for n in range(40)], [7] * 12]  # one token keeps to its experts
+    result = wb.compare(base("mixtral"), broken, prompts=asked, new_tokens=8)
+    assert result.verdict.module == f"model.layers.{layer}.mlp"
+    assert "times 0.7" in result.findings[0].why
+
+
 def test_a_wrong_expert_is_named():
     broken = variant("mixtral")
     with torch.no_grad():

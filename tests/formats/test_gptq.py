@@ -158,6 +158,11 @@ def test_audit_and_what_if_of_a_quantised_trace(small, cli):
     assert risks.module[0].endswith("down_proj") and risks.partial_sums[0] == 8
     assert risks.error_fp16[0] > risks.error_fp32[0]
     assert set(wb.what_if(small[1], sms=1).partial_sums) == {1}
+    for wrong, cause in (({"tp": 7}, "does not divide"), ({"prompts": [[9]]}, "its own prompts")):
+        with pytest.raises(wb.UsageError, match=cause):
+            wb.what_if(small[1], sms=72, **wrong)
+    with pytest.raises(wb.UsageError, match="--level full"):
+        wb.what_if(base("llama"), sms=72, prompts=IDS, new_tokens=1, level="fingerprint")
     status, out, _ = cli("what-if", small[1].path, "--sms", 72, "--tp", 2)
     assert status == 0 and out.startswith("emulation")
 

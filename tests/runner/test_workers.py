@@ -215,7 +215,11 @@ def test_bisect_names_the_setting_that_matters(tmp_path):
     for linear in (mlp.gate_proj, mlp.up_proj):
         linear.weight.data *= 400
     found = wb.bisect(
-        "dtype=bf16", "dtype=fp16,attention=eager,batch=1", model=save(model, tmp_path), prompts=IDS
+        # With one prompt, `batch` is a gap, so the first run in bfloat16 is inconclusive.
+        "dtype=bf16",
+        "dtype=fp16,attention=eager,batch=1",
+        model=save(model, tmp_path),
+        prompts=IDS[:1],
     )
     assert found.settings == ("dtype",)
     assert "dtype=float16" in found.summary

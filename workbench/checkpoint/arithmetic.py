@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import cast
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ import torch
 from workbench.checkpoint.attention import tiled_attention
 
 _KERNELS = "transformers.integrations.hub_kernels"
+_set_aside: ContextVar[tuple[tuple[str, torch.dtype], ...]] = ContextVar("autocast", default=())
 
 
 class _OwnKernels:
@@ -64,6 +66,31 @@ def plain_arithmetic(device: torch.device) -> Iterator[None]:
     its attention takes long prompts a tile at a time.
     """
     kind = "cuda" if device.type == "cuda" else "cpu"
-    autocast = torch.autocast(kind, enabled=False)
-    with torch.inference_mode(False), torch.no_grad(), autocast, tiled_attention(), own_kernels:
+    autocast, token = torch.autocast(kind, enabled=False), _set_aside.set(())
+    try:
+        with torch.inference_mode(False), torch.no_grad(), autocast, tiled_attention(), own_kernels:
+            yield
+    finally:
+        _set_aside.reset(token)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """For the analysis. The caller's autocast is meant for their live model, which gets it back
+    from `callers_autocast` if it has to run again.
+    """
+    active = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    with ExitStack() as undo:
+        own = ((kind, torch.get_autocast_dtype(kind)) for kind in active)
+        undo.callback(_set_aside.reset, _set_aside.set((*_set_aside.get(), *own)))
+        for kind in active:
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
+def callers_autocast() -> Iterator[None]:
+    with ExitStack() as undo:
+        for kind, dtype in _set_aside.get():
+            undo.enter_context(torch.autocast(kind, dtype))
         yield

@@ -9,7 +9,7 @@ import torch
 from workbench.checkpoint.lazy import is_lookup, tiles
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, unit_roundoff
-from workbench.metrics.findings import Finding, SideName, other_side
+from workbench.metrics.findings import Code, Finding, SideName, other_side
 from workbench.metrics.training import evident_damage, training_of
 from workbench.metrics.weights import (
     by_roughly,
@@ -83,12 +83,14 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
 def _differs(reference: Reference, side: SideName, name: str, gap: float) -> list[Finding]:
     trace, change = reference.traces[side], reference.sources.change(name)
     damage = change and evident_damage(change)
+    is_stored = change and change.is_past_rounding and side == reference.sources.changed_side(name)
     if damage and damage.side == side:
-        return damage_finding(trace, side, name, damage)
-    is_exact = change and change.is_past_rounding and side == reference.sources.changed_side(name)
-    gap = change.distance if change and is_exact and math.isfinite(gap) else gap
-    size = by_roughly(gap) if gap < 1e30 else "altogether"
-    return weight_finding(trace, side, name, f"{name} differs from the reference {size}")
+        found = damage_finding(trace, side, name, damage)
+    else:
+        gap = change.distance if change and is_stored and math.isfinite(gap) else gap
+        size = by_roughly(gap) if gap < 1e30 else "altogether"
+        found = weight_finding(trace, side, name, f"{name} differs from the reference {size}")
+    return [one.replace(code=Code.STORED_WEIGHT) for one in found] if is_stored else found
 
 
 def _fine_tune(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from workbench.checkpoint.arithmetic import without_autocast
 from workbench.trace.fingerprint import fingerprint, top_logits
 from workbench.trace.reader import Trace
 from workbench.trace.rows import token_rows
@@ -122,6 +123,7 @@ class Alignment:
         order = np.argsort(numbers)
         return numbers[order], torch.empty(0, 0) if rows is None else rows[torch.from_numpy(order)]
 
+    @without_autocast()  # a site is read long after the comparison
     def _gather(
         self,
         trace: Trace,

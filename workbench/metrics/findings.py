@@ -23,6 +23,7 @@ class Code(str, Enum):
     """Marks a finding, check or gap that a decision rests on, so that none reads its words."""
 
     NO_ROUNDING = "no_rounding"  # the quantised weights are no rounding of the original
+    STORED_WEIGHT = "stored_weight"  # it differs between the two checkpoints
     FORMAT_TOO_COARSE = "format_too_coarse"  # every kernel is right, and the format costs too much
     OTHER_WITHOUT_HOOKS = "other_without_hooks"  # the captured run is not the one that the user has
     CURE = "cure"  # the search for a cure
@@ -119,6 +120,9 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
         first = merged.setdefault((finding.side, finding.module), finding)
         if first.phase is None and finding.phase is not None:
             first, finding = finding, first
+        # A weight can be wrong because it was split wrongly, unless it is wrong as it is stored.
+        if finding.code is Code.STORED_WEIGHT and first.kind == "sharding":
+            first = first.replace(kind="arithmetic", rank=None)
         if finding.kind == "weights" and first.kind not in ("weights", "sharding", "quantization"):
             how = f"; {first.why[0].lower()}{first.why[1:]}" if first.why else ""
             pattern = how if first.kind != "precision" else ""

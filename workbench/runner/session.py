@@ -14,6 +14,7 @@ from pathlib import Path
 
 from workbench.base.errors import UsageError
 from workbench.base.files import PathLike, move_to_temporary
+from workbench.checkpoint.arithmetic import callers_autocast
 from workbench.checkpoint.locate import Checkpoint
 from workbench.config.settings import Config
 from workbench.engines.spec import spec_of
@@ -88,7 +89,8 @@ class LiveSession(Session):
         self._engine = engine
 
     def _execute(self, task: Task, spools: Path, progress: Progress) -> Outcome:
-        return attempt(self._engine, task, Spool(spools), progress)
+        with callers_autocast():
+            return attempt(self._engine, task, Spool(spools), progress)
 
 
 class WorkerSession(Session):

@@ -70,8 +70,10 @@ def separate(
     groups = _groups(good, bad)
     needed: list[str] = []
     untested: list[str] = []
-    for name, keys in groups.items():
-        trial = dict(_mixed(bad, good, keys))
+    waiting = list(groups)
+    while waiting:
+        name = waiting.pop(0)
+        trial = dict(_mixed(bad, good, groups[name]))
         if trial == good:
             needed.append(name)
             continue
@@ -79,7 +81,8 @@ def separate(
         verdict = judge(reference, side)
         runs.append(Run(f"with {name}={good.get(name, 'its default')}", verdict))
         if verdict.status in _BROKEN and verdict.kind == first.kind:
-            bad = trial
+            # What was taken back just now may be what left an earlier run unclear.
+            bad, waiting, untested = trial, [*waiting, *untested], []
         else:
             (needed if verdict.status == "agree" else untested).append(name)
     named = listing(f"{name}={bad.get(name, 'its default')}" for name in needed)

@@ -14,6 +14,7 @@ from functools import reduce
 
 import torch
 
+from workbench.checkpoint.arithmetic import without_autocast
 from workbench.checkpoint.lazy import tiles
 from workbench.explain.quantisation import recorded_inputs
 from workbench.metrics.divergence import relative_error
@@ -70,6 +71,7 @@ def _is_row_parallel(trace: Trace, module: str, linears: list[str]) -> bool:
     return [name for name in linears if trace.modules[name].parent == parent][-1] == module
 
 
+@without_autocast()
 def layers_at_risk(reference: Reference, sms: int, tp: int) -> list[Risk]:
     trace = reference.traces["b"]
     linears = [name for name in trace.sites if reference.sources.packed("b", f"{name}.weight")]
