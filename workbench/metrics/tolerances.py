@@ -146,11 +146,11 @@ SCATTER = 0.5
 SURE_TOKEN = 0.02  # added to the probability of all other tokens, by which an error is divided
 EARNS_ITS_PLACE = 1.2  # times less error is left, for each sampling setting that is named
 
-# Explanations. None of these can change a status.
+# Explanations. None can change a status, except that LEFT_OVER may prove a KV cache wrong.
 LEFT_OVER = 0.35  # of the error, at most, once an explanation is applied
 MOST_LEFT_OVER = 0.7  # the same, where the fault is no larger than the rounding that is left
-FIT_STEPS = (0.05, 2.0)  # the first and the longest, in the logarithm of a number that is fitted
 REGRESSED = 0.2  # the same, for a fit to a few input channels, which has more freedom
+FIT_STEPS = (0.05, 2.0)  # the first and the longest, in the logarithm of a number that is fitted
 FEWEST_ROWS = 4  # to fit anything with a free value per channel
 FEW_CHANNELS = 0.125  # of the channels
 STANDS_CLEAR = 25.0  # a bad channel's energy, over the mean of the rest
