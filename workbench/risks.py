@@ -14,7 +14,6 @@ from workbench.checkpoint.architecture import dimension
 from workbench.explain.forecast import forecast
 from workbench.metrics.dtypes import limits
 from workbench.reference.model import NoReferenceError, Reference
-from workbench.replay.side import unreplayable
 from workbench.runner.pair import whole_number
 from workbench.runner.sides import SideLike, read_sides
 from workbench.search.what_if import layers_at_risk
@@ -70,8 +69,8 @@ def what_if(
     """
     sms, tp = whole_number("sms", sms, 1), whole_number("tp", tp, 1)
     trace = capture(side, **options)
-    if not trace.failed and (obstacle := unreplayable(trace)):
-        raise UsageError(f"The what-if cannot use this run: {obstacle.why}. {obstacle.next_step}")
+    if not trace.failed and trace.manifest.detail.level != "full":
+        raise UsageError("The what-if needs each linear's inputs. Capture with --level full.")
     if (heads := dimension(trace.manifest.model.config, "heads") or tp) % tp:
         raise UsageError(f"tp={tp} does not divide the model's {heads} attention heads.")
     (source,) = read_sides([trace], options.get("model"))

@@ -163,6 +163,8 @@ def test_audit_and_what_if_of_a_quantised_trace(small, cli):
             wb.what_if(small[1], sms=72, **wrong)
     with pytest.raises(wb.UsageError, match="--level full"):
         wb.what_if(base("llama"), sms=72, prompts=IDS, new_tokens=1, level="fingerprint")
+    few = {"model": small[1].manifest.model.name, "prompts": IDS[:1], "only_tokens": "0-3"}
+    assert set(wb.what_if("engine=gptqmodel,dtype=fp16", sms=72, **few).module) == set(risks.module)
     status, out, _ = cli("what-if", small[1].path, "--sms", 72, "--tp", 2)
     assert status == 0 and out.startswith("emulation")
 
