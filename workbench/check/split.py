@@ -43,7 +43,7 @@ def check_sizes(inventory: Inventory, config: Config) -> Iterator[CheckFinding]:
             f"{size} {what}"
             for what, size in sizes.items()
             if isinstance(size, int) and size % ranks
-            if not (what is _KV_HEADS and spec_of(config).replicates_kv_heads and ranks % size == 0)
+            if not (what == _KV_HEADS and spec_of(config).replicates_kv_heads and ranks % size == 0)
         ]
 
     fitting = [str(n) for n in range(1, (sizes["attention heads"] or 1) + 1) if not misfits(n)]

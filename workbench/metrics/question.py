@@ -77,7 +77,7 @@ def settings(a: Trace, b: Trace) -> list[Setting]:
     if one.model.generation is not None and two.model.generation is not None:
         steering = _side_by_side("model", one.model.generation, two.model.generation)
         configs += [setting for setting in steering if setting.differs and setting not in configs]
-    have_loaded = "load" not in (one.outcome.stage, two.outcome.stage)
+    have_loaded = not (a.failed_to_load or b.failed_to_load)
     return [
         *_side_by_side("asked", one.requested, two.requested),
         *_side_by_side("in effect", one.effective, two.effective) * have_loaded,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -33,7 +33,7 @@ def _walk(item: object, path: str, visit: Visit, seen: list[str]) -> Any:
     if not isinstance(item, _CONTAINERS):
         return item
     changed = {}
-    for key, child in _items(item):
+    for key, child in item.items() if isinstance(item, dict) else enumerate(item):
         if isinstance(child, _WALKED):
             new = _walk(child, f"{path}.{key}" if path else str(key), visit, seen)
             if new is not child:
@@ -63,32 +63,21 @@ def tensors_of(value: object) -> list[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         return [(PRIMARY, value)]
     found: list[tuple[str, torch.Tensor]] = []
-    _gather(_items(value) if isinstance(value, _CONTAINERS) else (), "", found)
+
+    def note(slot: str, tensor: torch.Tensor) -> torch.Tensor:
+        found.append((slot, tensor))
+        return tensor
+
+    map_tensors(value, note)
     return found
 
 
 def argument_tensors(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[tuple[str, torch.Tensor]]:
-    found: list[tuple[str, torch.Tensor]] = []
-    _gather(enumerate(args), "", found)
-    _gather(kwargs.items(), "", found)
-    return found
-
-
-def _gather(
-    items: Iterable[tuple[object, object]], path: str, found: list[tuple[str, torch.Tensor]]
-) -> None:
-    """It runs in every hook of a decode step, and so rebuilds nothing as `_walk` does."""
-    for key, item in items:
-        if isinstance(item, torch.Tensor):
-            found.append((f"{path}{key}" if found else PRIMARY, item))
-        elif isinstance(item, _CONTAINERS):
-            _gather(_items(item), f"{path}{key}.", found)
-
-
-def _items(container: Any) -> Iterable[tuple[Any, object]]:
-    return container.items() if isinstance(container, dict) else enumerate(container)
+    named: dict[object, object] = {**dict(enumerate(args))}
+    named.update(kwargs)
+    return tensors_of(named)
 
 
 def is_activation(slot: str, tensor: torch.Tensor) -> bool:

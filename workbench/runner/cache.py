@@ -188,7 +188,7 @@ def _open(path: Path) -> Trace | None:
         os.utime(path)
     # As with a fresh run, no command may name this file. Set late, the flag deletes nothing.
     trace.temporary = True
-    _opened[:] = [*(other for other in _opened[-1:] if other is not trace), trace]
+    _opened[:] = [*(other for other in _opened if other is not trace), trace][-2:]
     return trace
 
 

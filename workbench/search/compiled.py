@@ -94,10 +94,13 @@ def _with_its_trigger(case: Investigation, first: Finding, rejudge: Rejudge) -> 
 def _again(trace: Trace, uncompiled: list[str] | None = None) -> Task:
     detail = trace.manifest.detail
     met = {name: None for sequence in trace.manifest.sequences for name in sequence.conditions}
-    task = replace(
-        Task.following(trace.manifest), level=detail.level, filters=cast(Filters, detail.filters)
+    return replace(
+        Task.following(trace.manifest),
+        level=detail.level,
+        filters=cast(Filters, detail.filters),
+        uncompiled=uncompiled or [],
+        conditions=[[*met]] if met else None,
     )
-    return replace(task, uncompiled=uncompiled or [], conditions=[[*met]] if met else None)
 
 
 def _is_right(case: Investigation, side: SideName) -> bool:

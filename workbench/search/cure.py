@@ -7,7 +7,6 @@ For a faithful quantisation, the set is one of modules to leave dense: see `keep
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -115,7 +114,7 @@ class Cure:
                 untried.append(text)
                 continue
             loads += 1
-            side = dataclasses.replace(self.side, config=self.side.config.changed(change))
+            side = replace(self.side, config=self.side.config.changed(change))
             attempt = self._try_logprobs if self.trace.is_logprobs else self._try
             with side.session(f"cure {text}") as session:
                 trial = attempt(session, side, text)
@@ -135,9 +134,7 @@ class Cure:
         recipe = Scrubber().text(rewrite(spec_of(config).spelled(config)) or "")
         recipe = recipe or self._command(self.name, config)
         fields = {k: value for k, value in change.items() if value and hasattr(config, k)}
-        return dataclasses.replace(
-            trial, recipe=recipe, settings=fields if fields == change else {}
-        )
+        return replace(trial, recipe=recipe, settings=fields if fields == change else {})
 
     def _suspects(self) -> list[str]:
         evidence = self.case.evidence
@@ -184,7 +181,7 @@ class Cure:
         if self.side.is_config:
             kept = dict.fromkeys([*self.side.config.uncompiled, *names])
             return self._as_typed(trial, {"uncompiled": "+".join(kept)})
-        return dataclasses.replace(trial, recipe=self._recipe("uncompiled", names))
+        return replace(trial, recipe=self._recipe("uncompiled", names))
 
     def _smallest_set(self, session: Session, method: str, folder: str) -> Trial:
         """Double the set until it cures, then drop each module that the cure does not need."""
@@ -200,7 +197,7 @@ class Cure:
             if method == "keep_fp32" and self.side.is_config:
                 kept = dict.fromkeys([*self.side.config.keep_fp32, *names])
                 return self._as_typed(trial, {method: "+".join(kept)})
-            return dataclasses.replace(trial, recipe=self._recipe(method, names))
+            return replace(trial, recipe=self._recipe(method, names))
 
         suspects, size = self._suspects(), 1
         while True:
