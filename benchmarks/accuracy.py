@@ -18,7 +18,7 @@ from pathlib import Path
 
 import workbench as wb
 from benchmarks.baselines import RULES, first_flagged
-from benchmarks.cases import NEW_TOKENS, Built, Case, fault_cases, healthy_cases
+from benchmarks.cases import NEW_TOKENS, Built, Case, fault_cases, healthy_cases, is_explained
 from benchmarks.engine_cases import engine_cases
 from benchmarks.format_cases import NAMES, file_off, format_cases, kernel_off, smallest_scale_error
 from benchmarks.formats import uncompiled
@@ -108,7 +108,7 @@ def score(case: Case, with_two_steps: bool = True) -> Score:
         status=verdict.status,
         locatable=case.kind not in (None, GAP),
         right_kind=case.kind in (verdict.kind, GAP),
-        right_explanation=case.explanation in verdict.summary if case.explanation else None,
+        right_explanation=is_explained(result, case.pattern) if case.pattern else None,
         ratio=ratio,
         kl=result.harm.kl_worst if result.harm else float("nan"),
         summary=f"{verdict.status}, {verdict.kind}: {verdict.summary}",

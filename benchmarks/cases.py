@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from benchmarks.faults import FAULTS, Fault
 from benchmarks.models import TINY, TRAINED, prompts, variant
 from benchmarks.parts import NotApplicableError, split_sums
 from workbench.checkpoint.lazy import is_linear
+from workbench.metrics.findings import Pattern
+from workbench.result import Result
 from workbench.runner.sides import Side
 
 # Thresholds may be fitted on these models only. The others are held out.
@@ -31,13 +34,22 @@ class Built:
     culprit: str | None = None
 
 
+def is_explained(result: Result, wanted: Pattern) -> bool:
+    """Whether the first finding's pattern begins so, with each fraction to within 2%."""
+    found = result.findings[0].pattern if result.findings else ()
+    return len(found) >= len(wanted) and all(
+        math.isclose(x, y, rel_tol=0.02) if type(x) is type(y) is float else x == y
+        for x, y in zip(found, wanted)
+    )
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
     model: str
     build: Callable[[], Built]
     kind: str | None = None  # None for a healthy pair
-    explanation: str | None = None
+    pattern: Pattern = ()  # see `is_explained`
     heavy: bool = False  # a trained model, or worker processes
     logic: bool = False  # of `kinds`: the plain rules and fingerprints are not scored on it
 
@@ -102,7 +114,7 @@ def fault_cases(seed: int) -> Iterator[Case]:
                     dtype = chance.choice(dtypes)
                     build = partial(_planted, fault, model, dtype, chance.randrange(2**30))
                     name = f"{fault.name}/{model}/{dtype}"
-                    yield Case(name, model, build, fault.kind, fault.explanation, model in TRAINED)
+                    yield Case(name, model, build, fault.kind, fault.pattern, model in TRAINED)
     for model in ("llama", "qwen3"):
         yield Case(f"doubled_bos/{model}", model, partial(_doubled_bos, model), "inputs", "doubled")
 

@@ -16,13 +16,14 @@ from benchmarks.models import TRAINED, base, prompts
 from benchmarks.planting import planted_traces
 from benchmarks.rtn import write_gptq
 from benchmarks.tiny import byte_tokenizer, tiny_model
+from workbench.metrics.findings import Pattern
 
 
 @dataclass(frozen=True)
 class Expected:
     module: str
     kind: str
-    says: str | None = None
+    pattern: Pattern = ()
     rank: int | None = None
     phase: str = "prefill"
 
@@ -38,9 +39,9 @@ class Rig:
 
 
 _ATTENTION, _MLP = "model.layers.1.self_attn", "model.layers.1.mlp"
-_NO_REDUCE = Expected(f"{_ATTENTION}.o_proj", "sharding", "all-reduce is missing", 0)
-_TWO_REDUCES = Expected(f"{_MLP}.down_proj", "sharding", "ran twice", 0)
-_ONE_SHARD = Expected(f"{_MLP}.gate_proj", "sharding", "times 1.5", 1)
+_NO_REDUCE = Expected(f"{_ATTENTION}.o_proj", "sharding", ("all_reduce", 0), 0)
+_TWO_REDUCES = Expected(f"{_MLP}.down_proj", "sharding", ("all_reduce", 2), 0)
+_ONE_SHARD = Expected(f"{_MLP}.gate_proj", "sharding", ("factor", 1.5), 1)
 RIGS = {
     "ranks": Rig(
         "llama",
@@ -49,8 +50,8 @@ RIGS = {
         {
             "missing all reduce": _NO_REDUCE,
             "doubled all reduce": _TWO_REDUCES,
-            "one shard is wrong": Expected(_ONE_SHARD.module, "sharding", "times 1.", 1),
-            "scales split by rank": Expected(f"{_ATTENTION}.o_proj", "sharding", None, 0),
+            "one shard is wrong": _ONE_SHARD,
+            "scales split by rank": Expected(f"{_ATTENTION}.o_proj", "sharding", (), 0),
         },
     ),
     "pythia ranks": Rig(
@@ -59,7 +60,7 @@ RIGS = {
         "dtype=fp32,tp=2",
         {
             "fused projection cut in the wrong place": Expected(
-                "gpt_neox.layers.1.attention.query_key_value", "sharding", None, 1
+                "gpt_neox.layers.1.attention.query_key_value", "sharding", (), 1
             ),
         },
     ),
@@ -70,11 +71,11 @@ RIGS = {
         "kernel=gptq_torch,dtype=fp16",
         {
             "g idx ignored": Expected(
-                "model.layers.0.self_attn.q_proj", "quantization", "act-order ignored"
+                "model.layers.0.self_attn.q_proj", "quantization", ("act_order",)
             ),
-            "zero points off by one": Expected(f"{_MLP}.up_proj", "quantization", "off by one"),
+            "zero points off by one": Expected(f"{_MLP}.up_proj", "quantization", ("zero_points",)),
             "scales from the next group": Expected(
-                f"{_MLP}.down_proj", "quantization", "wrong group"
+                f"{_MLP}.down_proj", "quantization", ("wrong_group",)
             ),
         },
     ),
@@ -83,10 +84,12 @@ RIGS = {
         "dtype=fp32",
         "engine=vllm,dtype=fp32,tp=2",
         {
-            "wrong projection": Expected(f"{_MLP}.down_proj", "sharding", "permuted", 0),
+            "wrong projection": Expected(
+                f"{_MLP}.down_proj", "sharding", ("permuted_channels",), 0
+            ),
             "one shard is wrong": _ONE_SHARD,
             "wrong values in decode": Expected(
-                f"{_ATTENTION}.v_proj", "sharding", "times 2", 0, "decode"
+                f"{_ATTENTION}.v_proj", "sharding", ("factor", 2.0), 0, "decode"
             ),
             "doubled all reduce": _TWO_REDUCES,
         },
@@ -127,4 +130,4 @@ def engine_cases() -> Iterator[Case]:
         yield Case(f"healthy/{name}", name, partial(_built, rig, ""), heavy=True)
         for fault, wanted in rig.faults.items():
             build = partial(_built, rig, fault)
-            yield Case(f"{fault}/{name}", name, build, wanted.kind, wanted.says, heavy=True)
+            yield Case(f"{fault}/{name}", name, build, wanted.kind, wanted.pattern, heavy=True)

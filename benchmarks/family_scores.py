@@ -71,11 +71,12 @@ def _judge_healthy(score: Score, trace: wb.Trace, folder: Path) -> None:
 
 
 def _judge_fault(score: Score, name: str, culprit: str, folder: Path) -> None:
-    verdict = wb.audit(wb.Trace(folder / f"{name}.zip"), model=folder / "model").verdict
+    result = wb.audit(wb.Trace(folder / f"{name}.zip"), model=folder / "model")
+    verdict = result.verdict
     accuses = verdict.status not in _NO_ACCUSATION and verdict.module is not None
     # Where transformers' experts take no choices, the MoE is the site, and it names the expert.
     by_number = verdict.module == culprit.removesuffix(".experts") != culprit
-    by_number &= f"sent to expert {EXPERT} " in verdict.summary
+    by_number &= any(finding.pattern == ("experts", EXPERT) for finding in result.findings[:1])
     score.named[name] = accuses and (is_within(str(verdict.module), culprit) or by_number)
     if not score.named[name]:
         score.reasons.append(f"{name}, planted in {culprit}: {verdict.status}: {verdict.summary}")

@@ -20,6 +20,7 @@ from benchmarks.parts import (
     split_sums,
     weight_of,
 )
+from workbench.metrics.findings import Pattern
 
 ANY = ("float32", "float16", "bfloat16")
 FP32, FP16 = ANY[:1], ANY[1:2]
@@ -31,7 +32,7 @@ class Fault:
     apply: Callable[[Parts], None]
     kind: str
     dtypes: tuple[str, ...]
-    explanation: str | None  # words that a right explanation contains
+    pattern: Pattern  # how that of a right finding begins
 
     def plant(self, model: Any, layer: int = 1) -> str:
         """Change `model`, whose attention must be eager. Returns the culprit's name."""
@@ -46,9 +47,9 @@ class Fault:
 FAULTS: dict[str, Fault] = {}
 
 
-def fault(kind: str, dtypes: tuple[str, ...] = ANY, says: str | None = None) -> Any:
+def fault(kind: str, dtypes: tuple[str, ...] = ANY, pattern: Pattern = ()) -> Any:
     def register(apply: Callable[[Parts], None]) -> None:
-        FAULTS[apply.__name__] = Fault(apply.__name__, apply, kind, dtypes, says)
+        FAULTS[apply.__name__] = Fault(apply.__name__, apply, kind, dtypes, pattern)
 
     return register
 
@@ -62,19 +63,19 @@ def scrambled_weight(parts: Parts) -> None:
     weight.copy_(weight[:, torch.randperm(weight.shape[1])])
 
 
-@fault("weights", says="times 1.1")
+@fault("weights", pattern=("factor", 1.125))
 def scaled_weight(parts: Parts) -> None:
     linear = parts["up"]
     need(linear.bias is None)
     linear.weight.mul_(1.125)
 
 
-@fault("weights", says="output channels")
+@fault("weights", pattern=("output_channels", 3, 17, 40))
 def three_bad_rows(parts: Parts) -> None:
     weight_of(parts["query"])[[3, 17, 40]] *= -2
 
 
-@fault("weights", says="input channel")
+@fault("weights", pattern=("input_channels", 5, 21))
 def two_bad_columns(parts: Parts) -> None:
     weight_of(parts["up"])[:, [5, 21]] *= -3
 
@@ -90,7 +91,7 @@ def norm_left_unloaded(parts: Parts) -> None:
     parts["norm"].weight.fill_(1)
 
 
-@fault("weights", says="inf or NaN")
+@fault("weights", pattern=("nonfinite_weight",))
 def nan_in_a_weight(parts: Parts) -> None:
     weight_of(parts["attention_out"])[2, 3] = torch.nan
 
@@ -118,12 +119,12 @@ def two_experts_swapped(parts: Parts) -> None:
 # Wrong arithmetic in a leaf
 
 
-@fault("arithmetic", says="times 2")
+@fault("arithmetic", pattern=("factor", 2.0))
 def doubled_output(parts: Parts) -> None:
     change_output(parts["attention_out"], lambda y: 2 * y)
 
 
-@fault("arithmetic", says="times 1.0")
+@fault("arithmetic", pattern=("factor", 1.05))
 def five_percent_off(parts: Parts) -> None:
     change_output(parts["down"], lambda y: 1.05 * y)
 
@@ -133,26 +134,26 @@ def half_of_the_sum_missing(parts: Parts) -> None:
     change_input(parts["down"], lambda x: x * (torch.arange(x.shape[-1]) < x.shape[-1] // 2))
 
 
-@fault("arithmetic", says="bias is missing")
+@fault("arithmetic", pattern=("bias", 0))
 def bias_dropped(parts: Parts) -> None:
     linear = parts["query"]
     need(linear.bias is not None)
     change_output(linear, lambda y: y - linear.bias)
 
 
-@fault("arithmetic", says="bias is added 2 times")
+@fault("arithmetic", pattern=("bias", 2))
 def bias_added_twice(parts: Parts) -> None:
     linear = parts["up"]
     need(linear.bias is not None)
     change_output(linear, lambda y: y + linear.bias)
 
 
-@fault("arithmetic", says="channels are permuted")
+@fault("arithmetic", pattern=("permuted_channels",))
 def channels_swapped_in_pairs(parts: Parts) -> None:
     change_output(parts["up"], lambda y: y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2))
 
 
-@fault("arithmetic", says="permuted")
+@fault("arithmetic", pattern=("permuted_channels",))
 def fused_projection_cut_wrongly(parts: Parts) -> None:
     change_output(parts["fused"], lambda y: y.roll(8, -1))
 
@@ -163,7 +164,7 @@ def wrong_activation(parts: Parts) -> None:
     activation.forward = lambda x: torch.nn.functional.leaky_relu(x, 0.2)
 
 
-@fault("arithmetic", says="factor of its own")
+@fault("arithmetic", pattern=("token_factor",))
 def wrong_epsilon(parts: Parts) -> None:
     norm = parts["norm"]
     need(getattr(norm, "bias", None) is None)
@@ -175,7 +176,7 @@ def wrong_epsilon(parts: Parts) -> None:
     norm.register_forward_hook(hook)
 
 
-@fault("arithmetic", says="right values times")
+@fault("arithmetic", pattern=("factor", 0.5))
 def wrong_in_decode_only(parts: Parts) -> None:
     change_output(parts["query"], lambda y: y / 2 if y.shape[1] == 1 else y)
 
@@ -186,7 +187,7 @@ def wrong_from_sixteen_rows_up(parts: Parts) -> None:
     change_output(parts["query"], lambda y: y.abs() if y.shape[1] >= 16 else y)
 
 
-@fault("arithmetic", says="offset by +1")
+@fault("arithmetic", pattern=("position", 1))
 def learned_positions_offset(parts: Parts) -> None:
     change_input(parts["positions"], lambda positions: positions + 1)
 
@@ -197,7 +198,7 @@ def _change_rope_positions(parts: Parts, change: Callable[[Any], Any]) -> None:
     rope.forward = lambda x, position_ids: inner(x, change(position_ids))
 
 
-@fault("arithmetic", says="offset by +2")
+@fault("arithmetic", pattern=("position", 2))
 def rope_positions_offset(parts: Parts) -> None:
     _change_rope_positions(parts, lambda positions: positions + 2)
 
@@ -236,7 +237,7 @@ def attention_scale_wrong(parts: Parts) -> None:
     _attention(parts, lambda q, k, v, mask: (4 * q, k, v, mask))
 
 
-@fault("arithmetic", says="heads are permuted")
+@fault("arithmetic", pattern=("permuted_heads",))
 def heads_permuted(parts: Parts) -> None:
     change_attention(parts["attention"], lambda sound, *x, **rest: sound(*x, **rest).roll(1, 2))
 
@@ -288,7 +289,7 @@ def residual_added_twice(parts: Parts) -> None:
     parts["block"].register_forward_hook(hook)
 
 
-@fault("arithmetic", ("float32", "bfloat16"), says="padded row")
+@fault("arithmetic", ("float32", "bfloat16"), pattern=("padded_row",))
 def nan_from_left_padding(parts: Parts) -> None:
     """A row that may attend to nothing gets 0/0, and the next layer spreads it."""
     need(not parts.model.config.is_encoder_decoder)
@@ -307,13 +308,13 @@ def nan_from_an_unused_cache_slot(parts: Parts) -> None:
 # Range and precision
 
 
-@fault("overflow", FP16, says="past float16")
+@fault("overflow", FP16, pattern=("overflow", "float16"))
 def overflow_inside_a_kernel(parts: Parts) -> None:
     linear = parts["up"]
     change_output(linear, lambda y: y * 512 * 512 / 512 / 512)
 
 
-@fault("overflow", FP16, says="past float16")
+@fault("overflow", FP16, pattern=("overflow", "float16"))
 def overflow_in_attention_scores(parts: Parts) -> None:
     def core(sound: Any, q: Any, k: Any, *tensors: Any, **rest: Any) -> Any:
         q, k = (x * (2048 / x.abs().max()) for x in (q, k))
@@ -322,7 +323,7 @@ def overflow_in_attention_scores(parts: Parts) -> None:
     change_attention(parts["attention"], core)
 
 
-@fault("overflow", FP16, says="past float16")
+@fault("overflow", FP16, pattern=("overflow", "float16"))
 def variance_overflows_in_a_norm(parts: Parts) -> None:
     """No inf leaves the module: the norm divides by it, and gives zeros."""
 
@@ -333,7 +334,7 @@ def variance_overflows_in_a_norm(parts: Parts) -> None:
     parts["norm"].forward = forward
 
 
-@fault("overflow", says="clipped")
+@fault("overflow", pattern=("clipped",))
 def output_saturates(parts: Parts) -> None:
     limit: list[float] = []
 
@@ -344,7 +345,7 @@ def output_saturates(parts: Parts) -> None:
     change_output(parts["up"], saturate)
 
 
-@fault("underflow", says="flushed to zero")
+@fault("underflow", pattern=("flushed",))
 def small_values_vanish(parts: Parts) -> None:
     limit: list[float] = []
 
@@ -355,7 +356,7 @@ def small_values_vanish(parts: Parts) -> None:
     change_output(parts["up"], flush)
 
 
-@fault("precision", FP32, says="bfloat16")
+@fault("precision", FP32, pattern=("dtype", "bfloat16"))
 def one_linear_in_bfloat16(parts: Parts) -> None:
     linear = parts["down"]
     weight, bias = weight_of(linear).bfloat16(), linear.bias
@@ -364,18 +365,18 @@ def one_linear_in_bfloat16(parts: Parts) -> None:
     ).float()
 
 
-@fault("precision", says="float8")
+@fault("precision", pattern=("dtype", "float8_e5m2"))
 def output_through_fp8(parts: Parts) -> None:
     change_output(parts["up"], lambda y: y.to(torch.float8_e5m2).to(y.dtype))
 
 
-@fault("precision", FP32, says="bfloat16")
+@fault("precision", FP32, pattern=("dtype", "bfloat16"))
 def rope_table_in_bfloat16(parts: Parts) -> None:
     table = parts["rope"].inv_freq
     table.copy_(table.bfloat16())
 
 
-@fault("precision", ANY[:2], says="bfloat16")
+@fault("precision", ANY[:2], pattern=("dtype", "bfloat16"))
 def rope_angles_in_bfloat16(parts: Parts) -> None:
     rope = parts["rope"]
 
@@ -386,14 +387,14 @@ def rope_angles_in_bfloat16(parts: Parts) -> None:
     rope.forward = forward
 
 
-@fault("precision", ANY[1:], says="sum kept in")
+@fault("precision", ANY[1:], pattern=("narrow_sum",))
 def running_sum_in_16_bits(parts: Parts) -> None:
     linear = parts["down"]
     need(weight_of(linear).shape[1] >= 1024 and linear.weight.element_size() == 2)
     split_sums(linear, 2, linear.weight.dtype)
 
 
-@fault("nondeterminism", says="differs from itself")
+@fault("nondeterminism")
 def racing_writes(parts: Parts) -> None:
     generator = torch.Generator().manual_seed(0)
     change_output(parts["down"], lambda y: y * (torch.rand(y.shape, generator=generator) > 0.2))

@@ -26,6 +26,7 @@ from benchmarks.kinds import GAP, MLP, build, twin
 from benchmarks.models import prompts
 from benchmarks.parts import change_output
 from workbench.checkpoint.skeleton import quiet_transformers
+from workbench.metrics.findings import Pattern
 
 DOWN, VALUE = f"{MLP}.down_proj", "model.layers.1.self_attn.v_proj"
 LOADED = (*formats.COMPRESSED, "fp8-block", "mxfp4")
@@ -225,20 +226,18 @@ def _misread(
 
 
 _MISREADINGS: dict[tuple[str, str], Callable[..., torch.Tensor]] = {
-    ("fp8-tensor", "scales ignored"): lambda w, p: w / p["v_proj.weight_scale"],
-    ("fp8-channel", "scales inverted"): lambda w, p: w / p["v_proj.weight_scale"] ** 2,
-    ("fp8-static", "its neighbour q_proj"): lambda w, p: (
+    ("fp8-tensor", "scales_ignored"): lambda w, p: w / p["v_proj.weight_scale"],
+    ("fp8-channel", "scales_inverted"): lambda w, p: w / p["v_proj.weight_scale"] ** 2,
+    ("fp8-static", "neighbours_scales"): lambda w, p: (
         p["v_proj.weight"].float() * p["q_proj.weight_scale"]
     ),
-    ("fp8-block", "neighbour along the inputs"): lambda w, p: (
+    ("fp8-block", "wrong_group"): lambda w, p: (
         p["v_proj.weight"].float() * p["v_proj.weight_scale_inv"].flip(1).kron(torch.ones(32, 32))
     ),
-    ("modelopt-nvfp4", "one global scale"): lambda w, p: (
+    ("modelopt-nvfp4", "global_scale"): lambda w, p: (
         w / p["v_proj.weight_scale_2"] * p["k_proj.weight_scale_2"]
     ),
-    ("modelopt-nvfp4", "nibbles in the wrong order"): lambda w, p: (
-        w.unflatten(1, (-1, 2)).flip(2).flatten(1)
-    ),
+    ("modelopt-nvfp4", "code_order"): lambda w, p: w.unflatten(1, (-1, 2)).flip(2).flatten(1),
 }
 
 
@@ -261,17 +260,15 @@ def _in_decoding() -> Built:
 
 def format_cases() -> Iterator[Case]:
     def case(
-        name: str, make: Callable[[], Built], kind: str | None = None, says: str | None = None
+        name: str, make: Callable[[], Built], kind: str | None = None, pattern: Pattern = ()
     ) -> Case:
-        return Case(f"format/{name}", "kinds", make, kind, says, logic=True)
+        return Case(f"format/{name}", "kinds", make, kind, pattern, logic=True)
 
     for name in NAMES:
-        kind, says = (
-            ("arithmetic", "1.2") if name == "mxfp4" else ("quantization", "scales times 1.")
-        )
+        kind = "arithmetic" if name == "mxfp4" else "quantization"
         yield case(f"{name}/healthy", partial(healthy, name))
-        yield case(f"{name}/kernel", partial(kernel_off, name, 0.2), kind, says)
-        yield case(f"{name}/file", partial(file_off, name, 1.0), "quantization", "no rounding")
+        yield case(f"{name}/kernel", partial(kernel_off, name, 0.2), kind, ("factor", 1.2))
+        yield case(f"{name}/file", partial(file_off, name, 1.0), "quantization", ("no_rounding",))
     for name in ("awq", "ct-w8a8"):
         yield case(f"{name}/folded", partial(_folded, name))
         for fault, kind in (
@@ -280,13 +277,14 @@ def format_cases() -> Iterator[Case]:
             ("norm alone", "weights"),
         ):
             yield case(f"{name}/folded, {fault}", partial(_folded, name, fault), kind)
-    for (name, says), misread in _MISREADINGS.items():
-        yield case(f"{name}/{says}", partial(_misread, name, misread), "quantization", says)
-    for where, says in (("kernel", "inputs saturated at 0.2"), ("file", "input scale covers 0.2")):
+    for (name, way), misread in _MISREADINGS.items():
+        yield case(f"{name}/{way}", partial(_misread, name, misread), "quantization", (way,))
+    for where in ("kernel", "file"):
         saturating = partial(_input_scale, 0.2, where == "file")
-        yield case(f"fp8-static/saturation in the {where}", saturating, "quantization", says)
+        pattern = ("inputs_saturated", 0.2)
+        yield case(f"fp8-static/saturation in the {where}", saturating, "quantization", pattern)
     coarse = partial(_input_scale, 1e7, True)
-    yield case("fp8-static/a huge input scale", coarse, "quantization", "far too coarsely")
+    yield case("fp8-static/a huge input scale", coarse, "quantization", ("inputs_too_coarse",))
     yield case("ct-nvfp4/decode alone", _in_decoding, GAP)
 
 

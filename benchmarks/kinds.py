@@ -21,6 +21,7 @@ from benchmarks.cases import Built, Case
 from benchmarks.models import prompts
 from benchmarks.parts import change_output
 from benchmarks.tiny import byte_tokenizer, tiny_model
+from workbench.metrics.findings import Pattern
 from workbench.runner.sides import Side
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -32,21 +33,19 @@ KINDS: dict[str, Case] = {}
 _GLM = {"n_routed_experts": 8, "first_k_dense_replace": 1, "partial_rotary_factor": 0.5}
 
 
-def case(
-    kind: str | None = None, says: str | None = None, dtypes: tuple[Any, ...] = (FP32,)
-) -> Any:
+def case(kind: str | None = None, pattern: Pattern = (), dtypes: tuple[Any, ...] = (FP32,)) -> Any:
     """With no `kind`, the pair is healthy. The function takes B's dtype."""
 
     def register(build: Callable[[torch.dtype], Built]) -> None:
         for dtype in dtypes:
             name = f"{build.__name__}/{str(dtype).removeprefix('torch.')}"
-            KINDS[name] = Case(name, "kinds", partial(build, dtype), kind, says, logic=True)
+            KINDS[name] = Case(name, "kinds", partial(build, dtype), kind, pattern, logic=True)
 
     return register
 
 
-def both(kind: str | None = None, says: str | None = None) -> Any:
-    return case(kind, says, (FP32, BF16))
+def both(kind: str | None = None, pattern: Pattern = ()) -> Any:
+    return case(kind, pattern, (FP32, BF16))
 
 
 def build(family: str = "llama", **settings: Any) -> Any:
@@ -194,7 +193,7 @@ def many_faults_under_the_floor(dtype: Any) -> Built:
     return asked(a, b)
 
 
-@both("arithmetic", "what else is in its step")
+@both("arithmetic", ("batch",))
 def rope_depends_on_the_batch(dtype: Any) -> Built:
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0}
     a, b = pair(dtype, max_position_embeddings=16, rope_parameters=rope)
@@ -236,7 +235,7 @@ def miscompiling(graph: Any, _: Any) -> Any:
     return graph.forward
 
 
-@case("arithmetic", "`compile`")
+@case("arithmetic")
 def one_module_miscompiled(dtype: Any) -> Built:
     a, b = pair(dtype)
     b.set_submodule(MLP, torch.compile(b.get_submodule(MLP), backend=miscompiling))
@@ -250,7 +249,7 @@ def one_module_compiled(dtype: Any) -> Built:
     return asked(a, b)
 
 
-@both(GAP, "does not show the fault")
+@both(GAP)
 def wrong_only_without_hooks(dtype: Any) -> Built:
     a, b = pair(dtype)
     linear = b.get_submodule(MLP).down_proj

@@ -83,3 +83,7 @@ def cli(capsys):
         return (status, *capsys.readouterr())
 
     return run
+
+
+def gap_codes(result, matters=True):
+    return [gap.code for gap in result.gaps if gap.matters == matters]

@@ -74,15 +74,13 @@ def test_transposed_weights_with_biases_agree():
     assert wb.compare(merged(model), model, **ASK).verdict.status == "agree"
 
 
-@pytest.mark.parametrize(
-    ("times", "why"), [(2, "merged twice"), (0, "lacks the adapter"), (0.5, "times 0.5")]
-)
-def test_a_wrong_merge_is_named(times, why):
+@pytest.mark.parametrize("times", [2, 0, 0.5])
+def test_a_wrong_merge_is_named(times):
     model = adapted()
     for sides in ((model, merged(model, times)), (merged(model, times), model)):
         result = wb.compare(*sides, **ASK)
         assert [(f.side, f.module, f.kind) for f in result.findings] == [("b", V, "weights")]
-        assert why in result.verdict.summary
+        assert result.findings[0].pattern == ("adapter", pytest.approx(times, abs=0.01))
 
 
 def test_an_update_under_the_rounding_of_the_output_still_shows():

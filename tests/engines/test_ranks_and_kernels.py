@@ -3,6 +3,7 @@
 import pytest
 
 import workbench as wb
+from benchmarks.cases import is_explained
 from benchmarks.engine_cases import RIGS, checkpoint, traces
 from benchmarks.models import variant
 from benchmarks.planting import planted_traces
@@ -30,7 +31,7 @@ def test_a_planted_fault_is_named(name, fault):
     verdict = result.verdict
     assert (verdict.side, verdict.module, verdict.kind) == ("b", wanted.module, wanted.kind), result
     assert (verdict.rank, verdict.phase) == (wanted.rank, wanted.phase)
-    assert (wanted.says or "") in verdict.summary
+    assert is_explained(result, wanted.pattern), result
     assert f"B: planted fault: {fault}" in verdict.labels
 
 

@@ -1,11 +1,10 @@
 """Planted: B computes under other settings, or with a slip, and reports A's config."""
 
-import json
-
 import pytest
 import torch
 
 import workbench as wb
+from benchmarks.cases import is_explained
 from benchmarks.kernels import modules_like
 from benchmarks.kinds import BF16, FP32, build, long_prompt, twin
 from benchmarks.parts import change_attention, change_output
@@ -46,8 +45,7 @@ def test_the_cause_is_a_key_of_the_config(family, key, stated, used, dtype, modu
     result = judged(*misconfigured(family, {key: stated}, {key: used}, dtype))
     assert (result.verdict.side, result.verdict.module) == ("b", f"model.layers.0.{module}")
     assert result.findings[0].causes == (key,)
-    as_if = "unset" if used is None else json.dumps(used)
-    assert f"`{key}` were {as_if}; the config says" in result.verdict.summary
+    assert is_explained(result, ("config", used)), result
 
 
 def test_a_nested_number_is_fitted():
@@ -64,7 +62,7 @@ def test_a_step_that_is_left_out_is_unset_and_no_large_number():
     a, b = (build("gemma2", num_hidden_layers=2, **{key: 0.5}) for _ in "ab")
     setattr(b.config, key, None)
     result = judged(a, b)
-    assert f"`{key}` were unset" in result.verdict.summary
+    assert (result.findings[0].causes, result.findings[0].pattern) == ((key,), ("config", None))
 
 
 def test_a_mode_comes_before_a_number_that_would_undo_it():
@@ -85,8 +83,8 @@ def test_a_key_that_changes_only_the_routes_is_found():
 def test_a_stuck_channel_is_no_copy_of_a_slow_one():
     a, b = misconfigured("llama", theta(5e5), {})
     b.model.rotary_emb.inv_freq[1] = 0
-    summary = judged(a, b).verdict.summary
-    assert "copied" not in summary and "Only 2 of its" in summary
+    name, *channels = judged(a, b).findings[0].pattern
+    assert (name, len(channels)) == ("output_channels", 2)
 
 
 def without_a_mask(sound, q, k, v, mask, **options):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import workbench as wb
+from benchmarks.cases import is_explained
 from benchmarks.faults import FAULTS
 from benchmarks.models import base, prompts, variant
 from benchmarks.parts import change_output
@@ -48,7 +49,7 @@ def overflowing(dtype):
 def test_a_fault_is_named_with_its_kind_and_explanation(fault, family):
     result, culprit = planted(fault, family)
     assert (result.verdict.module, result.verdict.kind) == (culprit, FAULTS[fault].kind), result
-    assert (FAULTS[fault].explanation or "") in result.verdict.summary
+    assert is_explained(result, FAULTS[fault].pattern), result
     assert len(result.findings) == 1
     assert "planted fault" in result.verdict.labels[0]
 

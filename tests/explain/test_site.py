@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import workbench as wb
+from benchmarks.cases import is_explained
 from benchmarks.models import base, prompts, variant
 from benchmarks.tiny import tiny_model
 from tests.browser import OVERFLOWS, overflowing
@@ -73,7 +74,7 @@ def test_errors_by_token_channel_and_head(bad_head):
     for errors in (site.by_head(), site.by_head(token=5)):
         np.testing.assert_allclose(errors.error, [0, 0, 0.5, 0], atol=1e-5)
     assert (bad_head[0].site(ATTENTION).by_head().error > 1e-5).tolist() == [0, 0, 1, 0]
-    assert "only head 2 is wrong" in bad_head[0].verdict.summary
+    assert bad_head[0].findings[0].pattern == ("heads", 2)
 
 
 def test_changing_a_sites_tensor_leaves_the_trace_alone(bad_head):
@@ -97,13 +98,13 @@ def test_a_fused_projections_heads_are_found_in_either_order(family, name, rows)
     broken = scaled(tiny_model(family), name, rows)
     result = wb.compare(tiny_model(family), broken, prompts=IDS, new_tokens=1)
     assert (result.site(name).by_head().error > 1e-5).tolist() == [0, 0, 1, 0]
-    assert "only head 2 is wrong" in result.verdict.summary
+    assert result.findings[0].pattern == ("heads", 2)
 
 
 def test_a_few_channels_of_one_head_are_not_called_a_head():
     broken = scaled(variant("llama"), f"{ATTENTION}.q_proj", [33, 35])
-    summary = wb.compare(base("llama"), broken, prompts=IDS, new_tokens=1).verdict.summary
-    assert "(rows) are wrong: 33 and 35" in summary
+    result = wb.compare(base("llama"), broken, prompts=IDS, new_tokens=1)
+    assert result.findings[0].pattern == ("output_channels", 33, 35)
 
 
 def test_a_massive_channels_rounding_is_not_listed_as_wrong():
@@ -112,7 +113,7 @@ def test_a_massive_channels_rounding_is_not_listed_as_wrong():
     actual = expected.half().double()
     actual[:, :64] *= 2
     case = Case(actual, expected, 0.002, "float16", [(0, n) for n in range(16)], {})
-    assert "Only 64 of its 1024" in explain(case).sentence
+    assert explain(case).pattern[0] == "output_channels" and len(explain(case).pattern[1:]) == 64
 
 
 @pytest.mark.parametrize("where", ["decode", "last prompt"])
@@ -128,7 +129,7 @@ def test_a_fault_of_a_phase_or_a_prompt_is_not_laid_on_the_expert_that_it_favour
     asked = [[3 + n * n % 200 for n in range(40)], [7] * 12]  # one token keeps to its experts
     result = wb.compare(base("mixtral"), broken, prompts=asked, new_tokens=8)
     assert result.verdict.module == f"model.layers.{layer}.mlp"
-    assert "times 0.7" in result.findings[0].why
+    assert is_explained(result, ("factor", 0.7)), result
 
 
 def test_a_wrong_expert_is_named():
@@ -136,7 +137,7 @@ def test_a_wrong_expert_is_named():
     with torch.no_grad():
         broken.model.layers[1].mlp.experts.down_proj[2] *= 1.5
     result = wb.compare(base("mixtral"), broken, prompts=prompts("mixtral"), new_tokens=2)
-    assert "sent to expert 2 are wrong" in result.verdict.summary
+    assert result.findings[0].pattern == ("experts", 2)
     broken = scaled(variant("mixtral"), "model.layers.1.mlp.gate", 3, 1.01)
     result = wb.compare(base("mixtral"), broken, prompts=prompts("mixtral"), new_tokens=2)
     errors = result.site("model.layers.1.mlp.gate").by_head()

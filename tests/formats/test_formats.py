@@ -28,6 +28,7 @@ from benchmarks.format_cases import (
 from benchmarks.kinds import ATTENTION, MLP, twin
 from benchmarks.models import prompts
 from benchmarks.parts import change_output
+from tests.conftest import gap_codes
 from workbench.checkpoint.dequantised import Dequantised
 from workbench.checkpoint.files import TensorsInMemory
 from workbench.checkpoint.skeleton import empty_model, load_config
@@ -235,7 +236,7 @@ def test_an_unknown_way_to_round_inputs_is_a_gap_and_no_accusation():
         kernel.inputs = _coarse
     result = wb.compare(model, side, **ASK)
     assert result.verdict.status == "inconclusive", result
-    assert "none of the known ways" in result.gaps[0].why
+    assert result.gaps[0].code is Reason.OTHER_INPUT_ROUNDING
 
 
 @slow
@@ -269,7 +270,7 @@ def test_the_trace_of_a_model_that_was_quantised_in_memory_is_a_gap(tmp_path):
     trace = wb.capture(in_memory(model, "bnb-nf4"), **ASK)
     result = wb.compare(model, trace, model=tmp_path)
     assert (result.verdict.status, result.findings) == ("inconclusive", []), result
-    assert "quantised in memory" in result.verdict.summary
+    assert Reason.UNREAD_WEIGHTS in gap_codes(result)
 
 
 @slow
@@ -288,7 +289,7 @@ def test_a_cache_with_scales_is_modelled_and_one_that_ignores_them_is_named(tmp_
     unscaled.manifest = dataclasses.replace(unscaled.manifest, model=digest)
     result = wb.compare(model, unscaled, model=tmp_path)
     assert blamed(result) == ("b", ATTENTION, "quantization")
-    assert "ignores the checkpoint's scales" in result.verdict.summary
+    assert result.findings[0].pattern == ("cache_scales_ignored",)
 
 
 @slow

@@ -13,11 +13,12 @@ from benchmarks.models import TRAINED, base, prompts
 from benchmarks.planting import planted_trace
 from benchmarks.rtn import write_gptq
 from benchmarks.tiny import byte_tokenizer, tiny_model
-from tests.conftest import IDS, ROOT, save
+from tests.conftest import IDS, ROOT, gap_codes, save
 from workbench.checkpoint.skeleton import empty_model, load_config
 from workbench.checkpoint.weights import CheckpointWeights
 from workbench.engines.locations import engine_python
 from workbench.formats.gptq import BITS, pack, unpack
+from workbench.metrics.findings import Code
 from workbench.reference.rounded import misfit
 from workbench.reference.sources import Sources
 from workbench.search.what_if import split_sum
@@ -97,7 +98,9 @@ def test_an_awq_checkpoint_from_gptqmodel_is_read_runs_and_is_faithful(written):
     result = wb.compare(*sides, prompts=IDS[:1], new_tokens=2)
     assert result.trace_b.manifest.effective["engine"] == "gptqmodel"
     assert result.verdict.status == "agree", result
-    assert "a factor for each channel" in repr(result) and "do_sample" in result.verdict.summary
+    assert "a factor for each channel" in repr(result) and Code.GENERATION in gap_codes(
+        result, False
+    )
 
 
 def quantised_smollm2(folder, **settings):
@@ -117,9 +120,10 @@ def test_two_real_kernels_agree_on_4_bit_smollm2(tmp_path):
     ran = result.table.set_index("module").loc["model.layers.0.mlp.up_proj"]
     assert ran.kernel_a.startswith("TorchLinear") and ran.kernel_b == "TorchAtenLinear (inference)"
     wrong = planted_trace("g idx ignored", f"kernel=gptq_torch,{rest}", model, result.trace_a)
-    verdict = wb.compare(result.trace_a, wrong).verdict
+    result = wb.compare(result.trace_a, wrong)
+    verdict = result.verdict
     assert (verdict.status, verdict.module) == ("collapse", "model.layers.0.self_attn.q_proj")
-    assert "act-order ignored" in verdict.summary
+    assert result.findings[0].pattern == ("act_order",)
 
 
 @pytest.fixture(scope="module")
@@ -146,9 +150,8 @@ def test_a_copy_that_lost_its_g_idx_is_explained(small, tmp_path):
     tensors, name = load_file(small[0] / "model.safetensors"), "model.layers.1.mlp.down_proj"
     tensors[f"{name}.g_idx"] = tensors[f"{name}.g_idx"].sort().values
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    verdict = wb.compare(small[1], f"model={tmp_path},kernel=gptq_torch,dtype=fp16").verdict
-    assert (verdict.side, verdict.module) == ("b", name)
-    assert "act-order ignored" in verdict.summary
+    found = wb.compare(small[1], f"model={tmp_path},kernel=gptq_torch,dtype=fp16").findings[0]
+    assert (found.side, found.module, found.pattern) == ("b", name, ("act_order",))
 
 
 @slow

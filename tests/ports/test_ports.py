@@ -70,18 +70,18 @@ def test_the_map_is_shown(tmp_path):
 @pytest.mark.parametrize(
     ("ways", "cause"),
     [
-        (("interleaved",), "Interleaved RoPE reproduces it"),
-        (("interleaved", "fused", "residual apart"), "Interleaved RoPE reproduces it"),
-        (("permuted",), "Half-split RoPE reproduces it"),
-        (("no rope",), "Leaving RoPE out"),
-        (("unscaled",), "not scaled"),
+        (("interleaved",), "rope_style"),
+        (("interleaved", "fused", "residual apart"), "rope_style"),
+        (("permuted",), "rope_style"),
+        (("no rope",), "no_rope"),
+        (("unscaled",), "unscaled"),
     ],
 )
 def test_a_slip_in_attention_is_explained(ways, cause):
     result = compared(Port(base("llama"), *ways))
     assert {f.module for f in result.findings} == {f"model.layers.{n}.self_attn" for n in range(3)}
     assert culprit(result) == ("b", "model.layers.0.self_attn")
-    assert cause in result.verdict.summary
+    assert result.findings[0].causes == (cause,)
 
 
 def swap(port):

@@ -9,7 +9,8 @@ import workbench as wb
 from benchmarks.kinds import MLP, miscompiling, pair
 from benchmarks.models import variant
 from benchmarks.tiny import tiny_model
-from tests.conftest import IDS
+from tests.conftest import IDS, gap_codes
+from workbench.metrics.findings import Code
 
 pytestmark = pytest.mark.slow
 ASK = {"prompts": IDS[:1], "new_tokens": 2}
@@ -100,7 +101,7 @@ def test_a_small_term_of_the_residual_stream_is_not_lost_in_its_span():
     plant(b)
     compiled = whole(b, "eager")
     spans_alone = wb.compare(a, wb.capture(compiled, **ASK))
-    assert not spans_alone.findings and "compiled code" in spans_alone.verdict.summary, spans_alone
+    assert not spans_alone.findings and Code.COMPILED_SPAN in gap_codes(spans_alone, False)
     verdict = wb.compare(a, compiled, **ASK).verdict
     assert (verdict.status, verdict.module, verdict.trigger) == ("diverge", MLP, ()), verdict
     plant(a)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import workbench as wb
+from benchmarks.cases import is_explained
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS
@@ -35,7 +36,7 @@ def test_drill_down_and_cure_on_the_second_device():
     change_output(broken.model.layers[1].mlp.up_proj, lambda y: y * 2)
     result = wb.compare(base("llama"), broken, prompts=IDS[:1], new_tokens=1, replay_device="lazy")
     assert result.verdict.module == "model.layers.1.mlp.up_proj"
-    assert "times 2" in result.verdict.summary
+    assert is_explained(result, ("factor", 2.0)), result
     assert "mul" in list(result.inside().name)
     assert result.find_cure().cures
 
@@ -49,7 +50,7 @@ def test_a_worker_on_the_second_device(checkpoint):
 def test_a_port_a_merge_and_a_module_on_the_second_device():
     ask = {"prompts": IDS[:1], "new_tokens": 1, "replay_device": "lazy"}
     port = Port(base("llama"), "split", "interleaved").to("lazy")
-    assert "Interleaved RoPE" in wb.compare(base("llama"), port, **ask).verdict.summary
+    assert wb.compare(base("llama"), port, **ask).findings[0].causes == ("rope_style",)
     model = adapted()
     twice = merged(model, 2).to("lazy")
     assert [f.module for f in wb.compare(model.to("lazy"), twice, **ask).findings] == [V]

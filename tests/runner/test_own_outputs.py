@@ -14,6 +14,7 @@ import workbench as wb
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from tests.conftest import IDS, save
+from workbench.metrics.findings import Code
 
 pytestmark = pytest.mark.slow
 
@@ -160,10 +161,10 @@ def test_no_form_of_output_hides_a_fault(a, right, wrong):
 
 def test_a_few_other_integers_are_a_gap():
     x = torch.randn(8, 32)
-    verdict = wb.compare(
+    result = wb.compare(
         lambda x: (x, (9 * x).round().int()), lambda x: (x, (9 * x + 0.1).round().int()), inputs=x
-    ).verdict
-    assert verdict.status == "inconclusive" and "a tie" in verdict.summary
+    )
+    assert result.verdict.status == "inconclusive" and result.gaps[0].code is Code.INTEGERS
 
 
 def test_every_output_counts():

@@ -17,7 +17,7 @@ from workbench.engines.common.batches import unhooked_error
 from workbench.engines.common.sketches import in_use
 from workbench.engines.task import Task
 from workbench.engines.vllm import arguments, reductions
-from workbench.metrics.findings import Finding
+from workbench.metrics.findings import Code, Finding
 from workbench.runner.capabilities import Capabilities
 from workbench.runner.sides import Side, read_sides
 from workbench.search import switches, triage
@@ -163,7 +163,7 @@ def test_a_healthy_eager_command_takes_one_start(search):
     [
         {"budget": 1},
         {"capture_crashes": True},
-        {"logprob_gaps": [Gap("speculative_config in B", "no draft", "")]},
+        {"logprob_gaps": [Gap(Code.UNRECORDED, "speculative_config in B", "no draft", "")]},
     ],
 )
 def test_right_logprobs_alone_do_not_agree(search, options):

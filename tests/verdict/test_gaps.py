@@ -12,7 +12,9 @@ import workbench as wb
 from benchmarks.kinds import ATTENTION, KINDS, MLP
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
-from tests.conftest import IDS, planted, save
+from tests.conftest import IDS, gap_codes, planted, save
+from workbench.metrics.findings import Code
+from workbench.replay.results import Reason
 from workbench.views.report import overview
 
 ASK = {"prompts": IDS, "new_tokens": 2}
@@ -71,7 +73,7 @@ def test_a_replay_that_crashes_is_a_gap_and_its_message_can_be_redacted(monkeypa
 def test_with_no_replay_only_runs_within_rounding_agree():
     first = wb.capture(base("llama"), **ASK)
     result = wb.compare(first, wb.capture(variant("llama", attention="eager"), follow=first))
-    assert result.verdict.status == "agree" and "Not covered" in result.verdict.summary
+    assert result.verdict.status == "agree" and Reason.NO_REPLAY in gap_codes(result, False)
     assert [gap.matters for gap in result.gaps] == [False]
     assert set(result.table.state_b) == {"unjudged"}
 
@@ -80,7 +82,7 @@ def test_a_fault_outside_the_recorded_tokens_does_not_agree():
     broken = variant("llama")
     change_output(broken.model.norm, lambda y: -y if y.shape[1] == 1 else y)
     result = wb.compare(base("llama"), broken, only_tokens="0-2", **ASK)
-    assert result.verdict.status == "inconclusive" and "--only-tokens" in result.verdict.summary
+    assert result.verdict.status == "inconclusive" and Code.UNRECORDED in gap_codes(result)
 
 
 @pytest.mark.parametrize("step", ["with_causes", "inside.reference_operations"])
@@ -132,8 +134,9 @@ def test_an_audit_holds_generation_settings_against_the_checkpoints(checkpoint):
     model = variant("llama")
     assert wb.audit(model, model=checkpoint, **ASK).verdict.status == "agree"
     model.generation_config.eos_token_id = [2, 7]
-    verdict = wb.audit(model, model=checkpoint, **ASK).verdict
-    assert verdict.status == "inconclusive" and "eos_token_id" in verdict.summary
+    result = wb.audit(model, model=checkpoint, **ASK)
+    assert result.verdict.status == "inconclusive" and gap_codes(result) == [Code.GENERATION]
+    assert "eos_token_id" in result.gaps[0].why
 
 
 @pytest.mark.slow
@@ -141,8 +144,9 @@ def test_tensors_that_the_loader_leaves_unread_are_a_gap(tmp_path):
     folder = save(variant("llama"), tmp_path)
     tensors, name = load_file(tmp_path / "model.safetensors"), f"{ATTENTION}.q_proj.bias"
     save_file({**tensors, name: torch.ones(64)}, tmp_path / "model.safetensors", {"format": "pt"})
-    verdict = wb.audit("dtype=fp32", model=folder, **ASK).verdict
-    assert verdict.status == "inconclusive" and name in verdict.summary
+    result = wb.audit("dtype=fp32", model=folder, **ASK)
+    assert result.verdict.status == "inconclusive" and gap_codes(result) == [Code.CHECKPOINT]
+    assert name in result.gaps[0].subject
 
 
 def test_looking_inside_a_side_that_no_longer_runs_is_a_usage_error():

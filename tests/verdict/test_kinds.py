@@ -3,6 +3,7 @@
 import pytest
 
 import workbench as wb
+from benchmarks.cases import is_explained
 from benchmarks.kinds import GAP, KINDS
 
 
@@ -12,7 +13,7 @@ def test_a_case_gets_its_verdict(case):
     built = case.build()
     result = wb.compare(built.a, built.b, **{"new_tokens": 4, **built.options})
     verdict, states = result.verdict, result.table.set_index("module").state_b
-    assert (case.explanation or "") in verdict.summary, result
+    assert is_explained(result, case.pattern), result
     if case.kind is None:
         assert verdict.status == "agree", result
         assert not any(gap.matters for gap in result.gaps)

@@ -1,11 +1,11 @@
 import pytest
 
-from workbench.metrics.findings import Finding
+from workbench.metrics.findings import Code, Finding
 from workbench.verdict.rules import Gap, decide
 
 FAULT = [Finding("b", "model.norm", "arithmetic", "is wrong")]
-OPEN = [Gap("a site", "it was not judged", "Judge it.")]
-VOUCHED = [Gap("a site", "it was not judged", "Judge it.", matters=False)]
+OPEN = [Gap(Code.UNRECORDED, "a site", "it was not judged", "Judge it.")]
+VOUCHED = [Gap(Code.UNRECORDED, "a site", "it was not judged", "Judge it.", matters=False)]
 
 
 @pytest.mark.parametrize(

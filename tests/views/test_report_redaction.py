@@ -12,7 +12,7 @@ from benchmarks.models import base, variant
 from tests.conftest import byte_tokenizer
 from tests.views.test_report import exports
 from workbench.crosschecks.scored import Scored
-from workbench.metrics.findings import Check
+from workbench.metrics.findings import Check, Code
 from workbench.search.triage import Start, Triage
 from workbench.search.trials import CureSearch, Trial
 from workbench.verdict.rules import Gap
@@ -107,7 +107,14 @@ def test_a_field_or_a_column_that_is_added_later_stays_out(result, monkeypatch, 
 
 def test_no_sentence_repeats_the_prompt_or_an_errors_message(result, monkeypatch, tmp_path):
     evidence = {
-        "gaps": [Gap(f"the line {PROMPT}", "Unsupported: quokka", f"Ask {PROMPT!r} again.")],
+        "gaps": [
+            Gap(
+                Code.UNRECORDED,
+                f"the line {PROMPT}",
+                "Unsupported: quokka",
+                f"Ask {PROMPT!r} again.",
+            )
+        ],
         "notes": ["Capture failed: KeyError: 'quokka'", f"It began with {PROMPT[:30]}."],
         "checks": [Check("Device", True, "cpu, since on cuda it failed: no quokka")],
     }

@@ -53,7 +53,7 @@ def batch_dependence(seen: Observation, replay: Replay) -> list[Finding]:
     )
     finding = at_module(seen.traces[side], side, name, "arithmetic", what, why)
     place = {"prompt": token.prompt, "position": token.position, "phase": token.phase}
-    return [finding.replace(**place, error=worst)]
+    return [finding.replace(**place, error=worst, pattern=("batch",))]
 
 
 def _errors(seen: Observation, replay: Replay, mock: bool) -> dict[str, torch.Tensor]:

@@ -47,11 +47,14 @@ def with_blame_settled(reference: Reference, found: list[Finding]) -> list[Findi
         if not shared and _is_on_bs_weights(reference, finding):
             what = "differs from A's module of that name, on the same input"
             moved = {"side": "b", "explains": (("a", finding.module),)}
-            finding = finding.replace(kind="weights", what=what, error=None, why=None, **moved)
+            finding = finding.replace(
+                kind="weights", what=what, error=None, why=None, pattern=(), **moved
+            )
         elif rests_on_model_code(reference, finding) and (
             why := _doubt(reference, finding, shared)
         ):
-            finding = finding.replace(doubted=True, why=f"{why}, so it cannot say who is right")
+            why += ", so it cannot say who is right"
+            finding = finding.replace(doubted=True, why=why, pattern=())
         settled.append(finding)
     return settled
 

@@ -13,7 +13,7 @@ from workbench.base.text import percent
 from workbench.checkpoint.wrapped import WrappedWeights
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import is_fine, narrowest_dtype, roundoff, unit_roundoff
-from workbench.metrics.findings import SIDES, Finding, SideName
+from workbench.metrics.findings import SIDES, Finding, Pattern, SideName
 from workbench.metrics.weights import weight_finding
 from workbench.reference.model import NoReferenceError, Reference
 
@@ -49,10 +49,10 @@ def _excess(gap: torch.Tensor, update: torch.Tensor) -> float:
     return float((gap * update).sum() / update.square().sum())
 
 
-def _mismatch(a: _Weight, b: _Weight, least_u: float) -> str | None:
-    """Completes "Its weight ...", of B."""
+def _mismatch(a: _Weight, b: _Weight, least_u: float) -> tuple[str, Pattern] | None:
+    """The words complete "Its weight ...", of B."""
     if a.merged.shape != b.merged.shape:
-        return "has another shape than A's"
+        return "has another shape than A's", ()
     dtype = max((narrowest_dtype([x.stored]) for x in (a, b)), key=unit_roundoff)
     u = max(unit_roundoff(dtype), least_u)
     allowed = (t.FLOOR_FP32 if is_fine(u) else t.FEW_ROUNDINGS) * u * float(a.merged.norm())
@@ -69,9 +69,10 @@ def _mismatch(a: _Weight, b: _Weight, least_u: float) -> str | None:
         is_wrong = size > allowed or abs(excess) > max(t.MERGE_EXCESS, chance)
         rest = float((gaps[0] - excess * update).norm())
         if is_wrong and rest <= max(allowed, t.LEFT_OVER * size):
-            return _times(1 + max((_excess(gap, update) for gap in gaps), key=abs), adapted is a)
+            times = 1 + max((_excess(gap, update) for gap in gaps), key=abs)
+            return _times(times, adapted is a), ("adapter", times)
     if not size <= allowed:
-        return f"is {percent(size / float(a.merged.norm()))} from A's, with the adapter merged"
+        return f"is {percent(size / float(a.merged.norm()))} from A's, with the adapter merged", ()
     return None
 
 
@@ -87,6 +88,7 @@ def wrong_merges(reference: Reference) -> list[Finding]:
     tf32 = [roundoff(x) for x in traces.values() if x.manifest.effective.get("tf32") == "on"]
     for name in (name for name in reference.sources.shapes if name in reference.sources.apart):
         a, b = (_weight(reference, side, name) for side in SIDES)
-        if why := _mismatch(a, b, min(tf32, default=0.0)):
-            found += weight_finding(traces["b"], "b", name, f"{name} {why}")
+        if mismatch := _mismatch(a, b, min(tf32, default=0.0)):
+            why, pattern = mismatch
+            found += weight_finding(traces["b"], "b", name, f"{name} {why}", pattern)
     return found

@@ -22,7 +22,8 @@ from workbench.trace.schema import ROOT, is_within
 
 def _no_rounding(trace: Trace, side: SideName, module: str, why: str) -> Finding:
     what = "has quantised weights that are no rounding of the other side's"
-    return at_module(trace, side, module, "quantization", what, why).replace(code=Code.NO_ROUNDING)
+    finding = at_module(trace, side, module, "quantization", what, why)
+    return finding.replace(code=Code.NO_ROUNDING, pattern=(Code.NO_ROUNDING.value,))
 
 
 def quantised_side(sources: Sources) -> SideName:
@@ -80,13 +81,16 @@ def unsuited_input_scales(reference: Reference, side: SideName) -> list[Finding]
     for module, fit in reference.fits(side).items():
         limit, error = fit.reading.inputs and fit.reading.inputs.limit, fit.noise[0]
         if limit and fit.reach and error > t.COLLAPSE_ERROR:
-            how = "saturate" if fit.clipped > error / 2 else "are rounded far too coarsely"
+            name, how = "inputs_too_coarse", "are rounded far too coarsely"
+            if fit.clipped > error / 2:
+                name, how = "inputs_saturated", "saturate"
             what = f"is {percent(error)} off for the typical token, because its inputs {how}"
             why = (
                 f"They reach {number(fit.reach)}, and the checkpoint's input scale covers "
                 f"{number(limit)}"
             )
-            found.append(at_module(reference.traces[side], side, module, "quantization", what, why))
+            finding = at_module(reference.traces[side], side, module, "quantization", what, why)
+            found.append(finding.replace(pattern=(name, limit)))
     return found
 
 

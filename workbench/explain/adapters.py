@@ -25,10 +25,14 @@ def wrong_scale(case: Case, part: torch.Tensor | None) -> Explanation | None:
     if part is None or not bool(part.any()):
         return None
     if case.fits(case.expected - part):
-        return Explanation("arithmetic", "The adapter is ignored: the base alone reproduces it")
+        return Explanation(
+            "arithmetic", "The adapter is ignored: the base alone reproduces it", ("adapter", 0)
+        )
     extra = float((case.gap * part).sum() / part.square().sum())
     if case.fits(case.expected + extra * part):
-        return Explanation("arithmetic", f"The adapter's part enters times {1 + extra:.3g}")
+        return Explanation(
+            "arithmetic", f"The adapter's part enters times {1 + extra:.3g}", ("adapter", 1 + extra)
+        )
     return None
 
 

@@ -71,7 +71,7 @@ def _like_the_first(finding: Finding, first: Finding) -> Finding:
     names = {in_any_layer(str(one.module)) for one in (finding, first)}
     if finding.side != first.side or len(names) > 1 or finding.doubted == first.doubted:
         return finding
-    return finding.replace(doubted=first.doubted, why=None)
+    return finding.replace(doubted=first.doubted, why=None, pattern=())
 
 
 def _with_cause(replay: Replay, errors: ModuleErrors, finding: Finding, thorough: bool) -> Finding:
@@ -80,12 +80,14 @@ def _with_cause(replay: Replay, errors: ModuleErrors, finding: Finding, thorough
     found = None
     if ignores_cache_scales(replay, errors):
         why = "A KV cache that ignores the checkpoint's scales reproduces its output"
-        found = Explanation("quantization", why)
+        found = Explanation("quantization", why, ("cache_scales_ignored",))
     if found := found or _explanation(replay, errors, rank, calls, thorough):
         stays = finding.doubted and found.is_at_fault is None
         why = ". ".join([found.sentence, str(finding.why)][: 1 + stays])
         doubted = stays or found.is_at_fault is False
-        finding = finding.replace(kind=found.kind, why=why, causes=found.causes, doubted=doubted)
+        finding = finding.replace(
+            kind=found.kind, why=why, pattern=found.pattern, causes=found.causes, doubted=doubted
+        )
     if found and found.rank is not None:
         finding = finding.replace(rank=found.rank)
     elif replay.trace.manifest.ranks > 1:  # every rank holds the sum of all ranks' experts
@@ -166,7 +168,8 @@ def _integer_offset(replay: Replay, pair: Pair) -> Explanation | None:
     if len(offsets) != 1:
         return None
     name = "positions" if "position" in pair.record.slot else "indices"
-    return Explanation("arithmetic", f"The {name} are offset by {int(offsets[0]):+d}")
+    offset = int(offsets[0])
+    return Explanation("arithmetic", f"The {name} are offset by {offset:+d}", ("position", offset))
 
 
 def _fewer_bits(
@@ -179,5 +182,5 @@ def _fewer_bits(
                 calls = expected_calls(replay, errors, replay.model(dtype, replay.attention))
                 if case.left_over(computed_rows(chosen, calls)) <= 1 / t.CLEARLY:
                     sentence = f"Computing it in {dtype_name(dtype)} reproduces it"
-                    return Explanation("precision", sentence)
+                    return Explanation("precision", sentence, ("dtype", dtype_name(dtype)))
     return None

@@ -197,6 +197,7 @@ class ConfigFit:
         return Explanation(
             next((slip.kind for slip in slips), "arithmetic"),
             sentence + "; it takes these together" * (len(chosen) > 1),
+            ("config", *(one.value for one in found)),
             causes=tuple([one.key for one in found] + [slip.name for slip in slips]),
             is_at_fault=True if True in verdicts else False if False in verdicts else None,
         )
@@ -215,5 +216,5 @@ class ConfigFit:
                     when = "after" if value == onset else "on reaching"
                     what = "tokens" if onset == self._onset else "tokens with the padding"
                     sentence = f"The error begins {when} {value} {what}, the config's `{name}`"
-                    return Explanation("arithmetic", sentence, causes=(name,))
+                    return Explanation("arithmetic", sentence, ("onset", value), causes=(name,))
         return None

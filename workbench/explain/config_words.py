@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _ITS_OWN = "so its own config says, where the reference's says {}"
 @dataclass(frozen=True)
 class Departure:
     key: str  # with dots for nesting
+    value: object  # which the side behaves as if it had; None for unset
     as_if: str  # completes "behaves as if"
     against: str
     is_at_fault: bool | None  # None: the config does not tell
@@ -56,8 +58,8 @@ def stated_departure(replay: Replay, key: str, value: object) -> Departure:
     """Of a key that acts as the config is loaded."""
     ours, theirs = _shown(value, config_file(replay)[1][key])
     if replay.trace.manifest.model.config.get(key) == value:
-        return Departure(key, f"`{key}` were {ours}", _ITS_OWN.format(theirs), None)
-    return Departure(key, f"`{key}` were {ours}", f"the config says {theirs}", True)
+        return Departure(key, value, f"`{key}` were {ours}", _ITS_OWN.format(theirs), None)
+    return Departure(key, value, f"`{key}` were {ours}", f"the config says {theirs}", True)
 
 
 def departure(replay: Replay, module: str, keys: Keys, key: Key, value: Any) -> Departure:
@@ -72,18 +74,19 @@ def departure(replay: Replay, module: str, keys: Keys, key: Key, value: Any) -> 
         label, (ours, theirs) = f"{text}[{layer}]", _shown(value[layer], used[layer])
     else:
         label, (ours, theirs) = text, _shown(value, used)
-    as_if = f"`{label}` were {ours}"
+    unset = value is REMOVED or isinstance(value, Unbounded)
+    found = partial(Departure, text, None if unset else value, f"`{label}` were {ours}")
     if name is None:
-        return Departure(text, as_if, f"the config leaves it open, and {theirs} is usual", None)
+        return found(f"the config leaves it open, and {theirs} is usual", None)
     if stored[name] == value and folder and flattened(load_config(folder)).get(key) == used:
         against = f"so the config says, and the installed transformers takes it for {theirs}"
-        return Departure(text, as_if, against, False)
+        return found(against, False)
     if is_its_own:
-        return Departure(text, as_if, _ITS_OWN.format(theirs), None)
+        return found(_ITS_OWN.format(theirs), None)
     # The reference may be the one that reads the wrong key.
     word = key[-1].partition("_")[0]
     rivals = [k for k, x in stored.items() if k[-1] in keys.unread and word in k[-1] and x == value]
     if rivals and value is not None:
         against = f"the config says {theirs}, and has that other value as `{'.'.join(rivals[0])}`"
-        return Departure(text, as_if, against, None)
-    return Departure(text, as_if, f"the config says {theirs}", stored[name] == used or None)
+        return found(against, None)
+    return found(f"the config says {theirs}", stored[name] == used or None)

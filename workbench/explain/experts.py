@@ -39,7 +39,11 @@ def bad_expert(replay: Replay, errors: ModuleErrors) -> Explanation | None:
     wanted = dimension(trace.manifest.model.config, "chosen_experts")
     if wanted and chosen.shape[1] != wanted:
         sent = count(chosen.shape[1], "expert")
-        return Explanation("arithmetic", f"The router sent each token to {sent}, not {wanted}")
+        return Explanation(
+            "arithmetic",
+            f"The router sent each token to {sent}, not {wanted}",
+            ("experts_chosen", chosen.shape[1]),
+        )
     if int(is_wrong.sum()) < 2 or bool(is_wrong.all()):
         return None
     spoiled = set(compress(groups, is_wrong.tolist()))
@@ -50,12 +54,14 @@ def bad_expert(replay: Replay, errors: ModuleErrors) -> Explanation | None:
         rank = ranks.pop() if len(ranks) == 1 else None
         where = "" if rank is None else f", on rank {rank},"
         sentence = f"Only tokens that were sent to {_named(experts)}{where} are wrong: {extent}"
-        return Explanation("arithmetic", sentence, rank)
+        return Explanation("arithmetic", sentence, ("experts", *experts), rank)
     is_held = int(chosen.max()) < len(holders)
     if is_held and (found := _only_through(torch.tensor(holders)[chosen], is_wrong, is_peer)):
         (rank, *others), extent = found
         sentence = f"Only tokens that were sent to an expert on rank {rank} are wrong: {extent}"
-        return None if others else Explanation("sharding", sentence, rank)
+        return (
+            None if others else Explanation("sharding", sentence, ("experts_of_rank", rank), rank)
+        )
     return None
 
 

@@ -116,7 +116,10 @@ class _Explainer:
         with self._step("Inside the module at fault"):
             cause = self._operations_cause(culprit, culprit.module)
             if cause is not None:
-                self.findings[0] = culprit = culprit.replace(kind=cause.kind, why=cause.sentence)
+                culprit = culprit.replace(
+                    kind=cause.kind, why=cause.sentence, pattern=cause.pattern
+                )
+                self.findings[0] = culprit
         replay, other = self.replayed.replays.get(culprit.side), other_side(culprit.side)
         if culprit.kind != "overflow" or replay is None:
             return
@@ -155,4 +158,8 @@ class _Explainer:
             return None
         small = (culprit.error or 0) <= min(t.JUMP * unit_roundoff(op.dtype), t.LARGEST_ROUNDING)
         sentence = f"Its {inside.operation_name(op)} at {op.source} runs in {op.dtype}"
-        return Explanation("precision", sentence) if small or module in replay.with_tables else None
+        return (
+            Explanation("precision", sentence, ("dtype", op.dtype))
+            if small or module in replay.with_tables
+            else None
+        )

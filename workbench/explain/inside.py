@@ -99,9 +99,13 @@ def out_of_range(operations: list[Operation], module: str) -> Explanation | None
     limit, subject = limits(op.dtype).max, f"Its {operation_name(op)} at {op.source}"
     if (op.true_max_abs or 0) > limit:
         sizes = f"{number(op.true_max_abs or 0)}, past {op.dtype}'s {number(limit)}"
-        return Explanation("overflow", f"{subject} reaches {sizes}")
+        return Explanation("overflow", f"{subject} reaches {sizes}", ("overflow", op.dtype))
     if op.name.strip("_") in _DIVISIONS and op.dtype == "float16":
-        return Explanation("underflow", f"{subject} meets a value that float16 flushed to zero")
+        return Explanation(
+            "underflow",
+            f"{subject} meets a value that float16 flushed to zero",
+            ("flushed_divisor",),
+        )
     return None
 
 

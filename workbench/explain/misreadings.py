@@ -44,6 +44,11 @@ def _saturation(
     return limit if left(limit) <= t.REGRESSED and limit < float(x.abs().max()) else None
 
 
+def _recomputed(words: str, *pattern: object) -> Explanation:
+    sentence = f"Recomputing it with {words} reproduces its output"
+    return Explanation("quantization", sentence, pattern)
+
+
 def misread(
     case: Case,
     packed: Tile,
@@ -61,31 +66,30 @@ def misread(
     x = case.inputs.float()
     case = replace(case, actual=case.actual[:, outputs], expected=case.expected[:, outputs])
 
-    def candidates() -> Iterator[tuple[str, torch.Tensor]]:
-        for words, variant in packed.misreadings(neighbours):
-            yield from ((words, y + bias) for y in (inputs @ variant.weight().T).double())
+    def candidates() -> Iterator[tuple[Explanation, torch.Tensor]]:
+        for name, words, variant in packed.misreadings(neighbours):
+            found = _recomputed(words, name)
+            yield from ((found, y + bias) for y in (inputs @ variant.weight().T).double())
         for y in (inputs @ weight.T).double():
             if factor := float(((case.actual - bias) * y).sum() / y.square().sum()):
-                yield f"its scales times {factor:.4g}", factor * y + bias
+                found = _recomputed(f"its scales times {factor:.4g}", "factor", factor)
+                yield found, factor * y + bias
 
     # Where inputs are rounded, one on a tie can spoil a token of a reading that is right.
     fitting = [
-        (case.left_over(y), words)
-        for words, y in candidates()
+        (case.left_over(y), found)
+        for found, y in candidates()
         if case.fits(y) or (len(inputs) > 1 and _fits_most_tokens(case, y))
     ]
     if fitting:  # a free factor always fits a little better than the misreading that it stands for
         least = min(left for left, _ in fitting)
-        words = next(words for left, words in fitting if left <= t.CLEARLY * least)
-        return Explanation("quantization", f"Recomputing it with {words} reproduces its output")
+        return next(found for left, found in fitting if left <= t.CLEARLY * least)
     if len(inputs) > 1 and (limit := _saturation(case, x, weight, bias)):
         reach = number(float(x.abs().max()))
         words = f"its inputs saturated at {number(limit)}, where they reach {reach},"
-        return Explanation("quantization", f"Recomputing it with {words} reproduces its output")
+        return _recomputed(words, "inputs_saturated", limit)
     for dtype in (torch.float16, torch.bfloat16):
         for width in _SUM_WIDTHS:
             if case.fits(_summed_in(dtype, x, weight, width) + bias):
-                return Explanation(
-                    "precision", "Recomputing it with sums in 16 bits reproduces its output"
-                )
+                return replace(_recomputed("sums in 16 bits", "narrow_sum"), kind="precision")
     return None

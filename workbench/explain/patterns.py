@@ -11,6 +11,7 @@ import torch
 from workbench.base.text import count, listing, number
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import is_fine, limits, unit_roundoff
+from workbench.metrics.findings import Pattern
 from workbench.metrics.heads import Heads
 from workbench.replay.errors import token_errors
 
@@ -23,6 +24,7 @@ _FORMATS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16")
 class Explanation:
     kind: str
     sentence: str
+    pattern: Pattern
     rank: int | None = None  # where it tells which rank is at fault
     causes: tuple[str, ...] = ()  # the config's keys, or the names of slips
     is_at_fault: bool | None = None  # where the config tells whether the side or the reference is
@@ -66,10 +68,14 @@ def _zeros(case: Case) -> Explanation | None:
     largest = float(case.expected[lost].abs().max())
     if bool(lost.all()) or not bool(case.actual.any()):
         small = largest < limits("float16").tiny
-        return Explanation("underflow" if small else "arithmetic", "Its output is all zeros")
+        return Explanation(
+            "underflow" if small else "arithmetic", "Its output is all zeros", ("zeros",)
+        )
     survivors = case.expected[case.actual != 0].abs()
     if float((survivors < largest / 2).double().mean()) < (1 - t.NEARLY_ALL):
-        return Explanation("underflow", f"Values under {number(largest)} are flushed to zero")
+        return Explanation(
+            "underflow", f"Values under {number(largest)} are flushed to zero", ("flushed", largest)
+        )
     return None
 
 
@@ -78,14 +84,20 @@ def _clipped(case: Case) -> Explanation | None:
     reaches = float(case.expected.abs().max()) > limit * (1 + case.tolerance)
     if limit and reaches and case.fits(case.expected.clamp(-limit, limit)):
         true = number(float(case.expected.abs().max()))
-        return Explanation("overflow", f"Values are clipped at {number(limit)}, and reach {true}")
+        return Explanation(
+            "overflow",
+            f"Values are clipped at {number(limit)}, and reach {true}",
+            ("clipped", limit),
+        )
     return None
 
 
 def _factor(case: Case) -> Explanation | None:
     factor = float((case.actual * case.expected).sum() / case.expected.square().sum())
     if case.fits(factor * case.expected):
-        return Explanation("arithmetic", f"It gives the right values times {factor:.4g}")
+        return Explanation(
+            "arithmetic", f"It gives the right values times {factor:.4g}", ("factor", factor)
+        )
     return None
 
 
@@ -96,7 +108,7 @@ def _bias(case: Case) -> Explanation | None:
     if extra < -1 or not case.fits(case.expected + extra * case.bias):
         return None
     sentence = "Its bias is missing" if extra == -1 else f"Its bias is added {extra + 1} times"
-    return Explanation("arithmetic", sentence)
+    return Explanation("arithmetic", sentence, ("bias", extra + 1))
 
 
 def _shifted(case: Case) -> Explanation | None:
@@ -115,6 +127,7 @@ def _shifted(case: Case) -> Explanation | None:
                 "arithmetic",
                 f"Its position is offset by {offset:+d}: each token gets the values meant for "
                 f"position p{offset:+d}",
+                ("position", offset),
             )
     return None
 
@@ -135,13 +148,22 @@ def _permuted(case: Case) -> Explanation | None:
     if not case.fits(case.expected[:, source]) or bool((moved == moved[0]).all()):
         return None
     repeated = len(source.unique()) < t.NEARLY_ALL * width
-    verb = "copied from one another" if repeated else "permuted"
-    size = case.head_size
+    how, verb = ("copied", "copied from one another") if repeated else ("permuted", "permuted")
+    size, number_moved = case.head_size, moved.shape[1]
     if size and width % size == 0 and width > size:
         heads = (source.view(-1, size) // size).mode(1).values
         if case.fits(case.expected.view(rows, -1, size)[:, heads].flatten(1)):
-            return Explanation("arithmetic", f"Its heads are {verb}: {listing(heads.tolist(), 12)}")
-    return Explanation("arithmetic", f"{int((source != own).sum())} of its channels are {verb}")
+            order = heads.tolist()
+            return Explanation(
+                "arithmetic",
+                f"Its heads are {verb}: {listing(order, 12)}",
+                (f"{how}_heads", *order),
+            )
+    return Explanation(
+        "arithmetic",
+        f"{number_moved} of its channels are {verb}",
+        (f"{how}_channels", number_moved),
+    )
 
 
 def _bad_heads(case: Case) -> Explanation | None:
@@ -162,7 +184,9 @@ def _bad_heads(case: Case) -> Explanation | None:
         return None
     verb = "is" if len(named) == 1 else "are"
     subject = f"{heads.unit}{'s' * (len(named) > 1)} {listing(named, 12)}"
-    return Explanation("arithmetic", f"Only {subject} {verb} wrong, of {len(heads.blocks)}")
+    return Explanation(
+        "arithmetic", f"Only {subject} {verb} wrong, of {len(heads.blocks)}", ("heads", *named)
+    )
 
 
 def _wrong_channels(case: Case, scale: torch.Tensor) -> torch.Tensor:
@@ -183,9 +207,10 @@ def _bad_outputs(case: Case) -> Explanation | None:
     predicted = case.expected.index_copy(1, bad, case.actual[:, bad])
     if not len(bad) or not case.fits(predicted):
         return None
-    channels = listing(sorted(bad.tolist()))
+    channels = sorted(bad.tolist())
+    some = f"{len(bad)} of its {width} output channels (rows)"
     return Explanation(
-        "arithmetic", f"Only {len(bad)} of its {width} output channels (rows) are wrong: {channels}"
+        "arithmetic", f"Only {some} are wrong: {listing(channels)}", ("output_channels", *channels)
     )
 
 
@@ -205,9 +230,12 @@ def _bad_inputs(case: Case) -> Explanation | None:
         direction = unit[:, chosen[-1], None]
         rest, free = (x - direction @ (direction.T @ x) for x in (rest, free))
         if rest.norm() < t.REGRESSED * gap.norm() and case.fits(case.actual - rest * scale):
+            chosen.sort()
             columns = f"{count(len(chosen), 'input channel')} (columns)"
             return Explanation(
-                "arithmetic", f"The error comes from {columns}: {listing(sorted(chosen))}"
+                "arithmetic",
+                f"The error comes from {columns}: {listing(chosen)}",
+                ("input_channels", *chosen),
             )
     return None
 
@@ -217,12 +245,18 @@ def _token_factor(case: Case) -> Explanation | None:
     if case.actual.shape[1] < t.FEW_FEATURES or not case.fits(factors[:, None] * case.expected):
         return None
     span = f"{float(factors.min()):.4g} to {float(factors.max()):.4g}"
-    return Explanation("arithmetic", f"Each token is right but for a factor of its own, {span}")
+    return Explanation(
+        "arithmetic", f"Each token is right but for a factor of its own, {span}", ("token_factor",)
+    )
 
 
 def _offset(case: Case) -> Explanation | None:
     if len(case.actual) >= t.FEWEST_ROWS and case.fits(case.expected + case.gap.median(0).values):
-        return Explanation("arithmetic", "Every token is off by the same vector, like a wrong bias")
+        return Explanation(
+            "arithmetic",
+            "Every token is off by the same vector, like a wrong bias",
+            ("same_vector",),
+        )
     return None
 
 
@@ -232,14 +266,16 @@ def _coarser_format(case: Case) -> Explanation | None:
         stored = torch.equal(case.actual.to(dtype).double(), case.actual)
         small = case.gap.norm() <= t.MARGIN * t.MANY_ROUNDINGS * u * case.expected.norm()
         if u > unit_roundoff(case.dtype) and stored and small:
-            return Explanation("precision", f"Its values have passed through {name}")
+            return Explanation(
+                "precision", f"Its values have passed through {name}", ("dtype", name)
+            )
     own_bits = -round(math.log2(unit_roundoff(case.dtype)))
     mantissa = torch.frexp(case.actual).mantissa
     for bits in range(1, own_bits - 1):
         if not bool((mantissa * 2**bits).frac().any()):
             small = case.gap.norm() <= 2 ** (1 - bits) * case.expected.norm()
             sentence = f"Its values keep only {bits} of {own_bits} significant bits"
-            return Explanation("precision", sentence) if small else None
+            return Explanation("precision", sentence, ("bits", bits)) if small else None
     return None
 
 
@@ -278,6 +314,8 @@ def summing_noise(case: Case) -> Explanation | None:
         and along.median().abs() < t.UNBIASED
     ):
         return Explanation(
-            "precision", f"The error is noise, of the size that a sum kept in {case.dtype} gives"
+            "precision",
+            f"The error is noise, of the size that a sum kept in {case.dtype} gives",
+            ("narrow_sum",),
         )
     return None

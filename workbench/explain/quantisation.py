@@ -117,9 +117,8 @@ def misread_on_loading(reference: Reference, finding: Finding) -> Finding:
         close = t.SAME_WEIGHT * target.norm()
         return weight.shape == target.shape and bool((weight - target).norm() <= close)
 
-    for words, variant in () if is_target(tile.weight()) else tile.misreadings({}):
+    for way, words, variant in () if is_target(tile.weight()) else tile.misreadings({}):
         if is_target(variant.weight()):
-            return finding.replace(
-                side=other, why=f"Reading the checkpoint with {words} reproduces its weights"
-            )
+            why = f"Reading the checkpoint with {words} reproduces its weights"
+            return finding.replace(side=other, why=why, pattern=(way,))
     return finding

@@ -22,14 +22,20 @@ def wrong_reduction(replay: Replay, record: Record, case: Case) -> Explanation |
         parts[holder.rank] = lazy.linear(record.module, inputs).cpu().double() - bias
     total = torch.stack(list(parts.values())).sum(0)
     if record.rank in parts and case.fits(parts[record.rank] + bias):
-        return Explanation("sharding", "The all-reduce is missing: a rank keeps only its own part")
+        return Explanation(
+            "sharding",
+            "The all-reduce is missing: a rank keeps only its own part",
+            ("all_reduce", 0),
+        )
     if any(case.fits(len(parts) * total + copies * bias) for copies in (1, len(parts))):
         return Explanation(
-            "sharding", f"It gives {len(parts)} times the sum: the all-reduce ran twice"
+            "sharding",
+            f"It gives {len(parts)} times the sum: the all-reduce ran twice",
+            ("all_reduce", 2),
         )
     for rank, part in sorted(parts.items()):
         extra = float((case.gap * part).sum() / part.square().sum())
         if case.fits(case.expected + extra * part):
             sentence = f"Rank {rank}'s part enters the sum times {round(1 + extra, 3) + 0:g}"
-            return Explanation("sharding", sentence, rank)
+            return Explanation("sharding", sentence, ("rank_factor", 1 + extra), rank)
     return None

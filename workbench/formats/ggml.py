@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from workbench.formats.inputs import InputRounding
-from workbench.formats.interface import ALL, Part, Reading, Stored, Tensors, Tile
+from workbench.formats.interface import ALL, Misreading, Part, Reading, Stored, Tensors, Tile
 from workbench.formats.numbers import Number
 
 METHOD = "gguf"
@@ -87,7 +87,7 @@ class Blocks:
         steps = 2 * peaks / (2 ** (8 * size // block) - 1)
         return steps.flatten(1).repeat_interleave(BLOCK, 1)
 
-    def misreadings(self, neighbours: Mapping[str, Tile]) -> Iterator[tuple[str, Tile]]:
+    def misreadings(self, neighbours: Mapping[str, Tile]) -> Iterator[Misreading]:
         return iter(())
 
 

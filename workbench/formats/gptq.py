@@ -19,7 +19,17 @@ import torch
 from torch import nn
 
 from workbench.base.files import read_json
-from workbench.formats.interface import ALL, FLOATS, Part, Reading, Stored, Tensors, Tile, suffixed
+from workbench.formats.interface import (
+    ALL,
+    FLOATS,
+    Misreading,
+    Part,
+    Reading,
+    Stored,
+    Tensors,
+    Tile,
+    suffixed,
+)
 
 PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
 PACKAGE = "gptqmodel"
@@ -217,7 +227,7 @@ class Packed:
     def steps(self) -> torch.Tensor:
         return self.scales.float()[self.groups].T
 
-    def misreadings(self, neighbours: Mapping[str, Tile]) -> Iterator[tuple[str, Packed]]:
+    def misreadings(self, neighbours: Mapping[str, Tile]) -> Iterator[Misreading]:
         return _misreadings(self)
 
 
@@ -240,54 +250,74 @@ def read_packed(files: Tensors, prefix: str, scheme: Scheme, outputs: slice = AL
 _SHARD_COUNTS = (2, 4, 8, 3)
 
 
-def _misreadings(p: Packed) -> Iterator[tuple[str, Packed]]:
+def _misreadings(p: Packed) -> Iterator[Misreading]:
     groups, inputs = len(p.scales), len(p.codes)
     in_order = p.groups_in_order.clamp(max=groups - 1)
     act_order = not torch.equal(in_order, p.groups)
     if act_order:
-        yield "act-order ignored (g_idx is not applied)", replace(p, groups=in_order)
+        yield "act_order", "act-order ignored (g_idx is not applied)", replace(p, groups=in_order)
         order = p.groups.argsort(stable=True)
         yield (
+            "act_order",
             "act-order ignored on the inputs (weights are sorted by g_idx, and inputs are not)",
             replace(p, codes=p.codes[order], groups=p.groups[order]),
         )
     yield (
+        "wrong_group",
         "g_idx left at zero, so that one group's scales serve for all",
         replace(p, groups=0 * p.groups),
     )
     for step in (-1, 1):
         yield (
+            "zero_points",
             f"zero points off by one ({step:+d}), as between GPTQ v1 and v2",
             replace(p, zeros=p.zeros + step),
         )
-    yield "zero points dropped", replace(p, zeros=0 * p.zeros)
+    yield "zero_points", "zero points dropped", replace(p, zeros=0 * p.zeros)
     middle = torch.full_like(p.zeros, 2 ** (p.scheme.bits - 1))
-    yield "zero points dropped, as if the weights were symmetric", replace(p, zeros=middle)
+    yield (
+        "zero_points",
+        "zero points dropped, as if the weights were symmetric",
+        replace(p, zeros=middle),
+    )
     for step in (-1, 1):
         words = f"scales from the wrong group ({step:+d})"
-        yield words, replace(p, scales=p.scales.roll(-step, 0))
-        yield words, replace(p, groups=(p.groups + step) % groups)
+        yield "wrong_group", words, replace(p, scales=p.scales.roll(-step, 0))
+        yield "wrong_group", words, replace(p, groups=(p.groups + step) % groups)
     yield (
+        "wrong_group",
         "scales from the wrong group (the first serves for all)",
         replace(p, scales=p.scales[:1].expand_as(p.scales)),
     )
-    yield "the scales ignored", replace(p, scales=torch.ones_like(p.scales))
-    yield "the scales inverted", replace(p, scales=1 / p.scales.float())
-    yield "the scales transposed", replace(p, scales=p.scales.T.reshape(p.scales.shape))
+    yield "scales_ignored", "the scales ignored", replace(p, scales=torch.ones_like(p.scales))
+    yield "scales_inverted", "the scales inverted", replace(p, scales=1 / p.scales.float())
+    yield (
+        "scales_transposed",
+        "the scales transposed",
+        replace(p, scales=p.scales.T.reshape(p.scales.shape)),
+    )
     per_word = 32 // p.scheme.bits
     if 32 % p.scheme.bits == 0 and inputs % per_word == 0:
         codes = p.codes.unflatten(0, (-1, per_word)).flip(1).flatten(0, 1)
-        yield "the codes of each word in the wrong order", replace(p, codes=codes)
+        yield "code_order", "the codes of each word in the wrong order", replace(p, codes=codes)
     for count in _SHARD_COUNTS:
         words = f"scales from the wrong shard (each of {count} ranks reads the first rank's)"
         if groups % count == 0:
-            yield words, replace(p, scales=p.scales[: groups // count].repeat(count, 1))
-            yield words, replace(p, groups=p.groups % (groups // count))
+            yield (
+                "wrong_shard",
+                words,
+                replace(p, scales=p.scales[: groups // count].repeat(count, 1)),
+            )
+            yield "wrong_shard", words, replace(p, groups=p.groups % (groups // count))
         if p.scales.shape[1] % count == 0:
-            yield words, replace(p, scales=p.scales.chunk(count, 1)[0].repeat(1, count))
+            yield (
+                "wrong_shard",
+                words,
+                replace(p, scales=p.scales.chunk(count, 1)[0].repeat(1, count)),
+            )
         if act_order and inputs % count == 0:
             words = f"act-order groups taken to be whole within each of {count} shards (is_k_full)"
-            yield words, replace(p, groups=_as_if_whole(p, count))
+            yield "is_k_full", words, replace(p, groups=_as_if_whole(p, count))
 
 
 def _as_if_whole(p: Packed, shards: int) -> torch.Tensor:

@@ -100,11 +100,12 @@ class Tile(Protocol):
         """In the same shape: the distance between the values that each element could take."""
         ...
 
-    def misreadings(self, neighbours: Mapping[str, Tile]) -> Iterator[tuple[str, Tile]]:
-        """The known ways to misread it, each in words and as the tile that results. `neighbours`
-        has a tile of each linear beside it.
-        """
+    def misreadings(self, neighbours: Mapping[str, Tile]) -> Iterator[Misreading]:
+        """The known ways to misread it. `neighbours` has a tile of each linear beside it."""
         ...
+
+
+Misreading = tuple[str, str, Tile]  # its name, its words, and the tile that results
 
 
 class Layout(Protocol):

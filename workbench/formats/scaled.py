@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from workbench.formats.interface import Shape, Stored, Tile
+from workbench.formats.interface import Misreading, Shape, Stored, Tile
 from workbench.formats.numbers import E4M3, Number, as_scales
 
 _FNUZ_LARGEST = 240  # of the FP8 of some AMD GPUs, whose bits also stand for half as much
 _SHARD_COUNTS = (2, 4, 8)
-Misreadings = Iterator[tuple[str, "Scaled"]]
 
 
 def grid_shape(stored: Stored, block: Shape) -> Shape:
@@ -73,7 +72,7 @@ class Scaled:
         places = torch.bucketize(codes, self.table).clamp(max=len(gaps) - 1)
         return gaps[places] * self._scales()
 
-    def misreadings(self, neighbours: Mapping[str, Tile]) -> Misreadings:
+    def misreadings(self, neighbours: Mapping[str, Tile]) -> Iterator[Misreading]:
         plain = replace(self, scales=as_scales(self.scales), codes=self.codes.float())
         alike = {name: tile for name, tile in neighbours.items() if isinstance(tile, Scaled)}
         yield from _of_the_global_scale(plain, alike)
@@ -81,47 +80,55 @@ class Scaled:
         yield from _of_the_codes(plain)
 
 
-def _of_the_global_scale(p: Scaled, neighbours: Mapping[str, Scaled]) -> Misreadings:
+def _of_the_global_scale(p: Scaled, neighbours: Mapping[str, Scaled]) -> Iterator[Misreading]:
     if not p.global_scale:
         return
-    yield "the global scale ignored", replace(p, global_scale=1.0)
-    yield "the global scale inverted", replace(p, global_scale=1 / p.global_scale)
+    yield "global_scale", "the global scale ignored", replace(p, global_scale=1.0)
+    yield "global_scale", "the global scale inverted", replace(p, global_scale=1 / p.global_scale)
     for name, other in neighbours.items():
         words = f"one global scale, that of {name}, for all the parts of the fused projection"
-        yield words, replace(p, global_scale=other.global_scale)
+        yield "global_scale", words, replace(p, global_scale=other.global_scale)
 
 
-def _of_the_scales(p: Scaled, neighbours: Mapping[str, Scaled]) -> Misreadings:
+def _of_the_scales(p: Scaled, neighbours: Mapping[str, Scaled]) -> Iterator[Misreading]:
     scales = p.scales
-    yield "the scales ignored", replace(p, scales=torch.ones_like(scales))
-    yield "the scales inverted", replace(p, scales=1 / scales)
+    yield "scales_ignored", "the scales ignored", replace(p, scales=torch.ones_like(scales))
+    yield "scales_inverted", "the scales inverted", replace(p, scales=1 / scales)
     for name, other in neighbours.items():
         if other.scales.shape == scales.shape:
             words = f"the scales taken from its neighbour {name}"
-            yield words, replace(p, scales=as_scales(other.scales))
+            yield "neighbours_scales", words, replace(p, scales=as_scales(other.scales))
     if min(scales.shape) > 1:
         for turned in (scales.T.reshape(scales.shape), scales.reshape(scales.shape[::-1]).T):
-            yield "the scales transposed", replace(p, scales=turned)
+            yield "scales_transposed", "the scales transposed", replace(p, scales=turned)
     elif scales.shape == (p.codes.shape[1], 1):
         by_input = replace(p, scales=scales.T, block=(len(scales), 1))
-        yield "the scales transposed", by_input
+        yield "scales_transposed", "the scales transposed", by_input
     for axis, along in enumerate(("outputs", "inputs")):
         size = scales.shape[axis]
         for step in (-1, 1) if size > 1 else ():
             words = f"each scale taken from its neighbour along the {along} ({step:+d})"
-            yield words, replace(p, scales=scales.roll(-step, axis))
+            yield "wrong_group", words, replace(p, scales=scales.roll(-step, axis))
         for count in (count for count in _SHARD_COUNTS if size % count == 0):
             words = f"scales from the wrong shard (each of {count} ranks reads the first rank's)"
-            yield words, replace(p, scales=torch.cat([scales.chunk(count, axis)[0]] * count, axis))
+            yield (
+                "wrong_shard",
+                words,
+                replace(p, scales=torch.cat([scales.chunk(count, axis)[0]] * count, axis)),
+            )
     if scales.numel() > 1:
-        yield "the first scale serving for all", replace(p, scales=scales[:1, :1].expand_as(scales))
+        yield (
+            "wrong_group",
+            "the first scale serving for all",
+            replace(p, scales=scales[:1, :1].expand_as(scales)),
+        )
     if p.groups is not None and bool((p.groups.diff() < 0).any()):
-        yield "act-order ignored (g_idx is not applied)", replace(p, groups=None)
+        yield "act_order", "act-order ignored (g_idx is not applied)", replace(p, groups=None)
 
 
-def _of_the_codes(p: Scaled) -> Misreadings:
+def _of_the_codes(p: Scaled) -> Iterator[Misreading]:
     if p.zeros is not None:
-        yield "zero points dropped", replace(p, zeros=None)
+        yield "zero_points", "zero points dropped", replace(p, zeros=None)
     if p.packing is not None and p.codes.shape[p.packing[0]] % len(p.packing[1]) == 0:
         axis, places = p.packing
         unit, words = (
@@ -136,8 +143,16 @@ def _of_the_codes(p: Scaled) -> Misreadings:
         }
         for how, order in ((h, order) for h, order in orders.items() if order != sorted(order)):
             codes = words.movedim(axis + 1, 0)[order].movedim(0, axis + 1).reshape(p.codes.shape)
-            yield f"{unit} in the wrong order ({how})", replace(p, codes=codes)
+            yield "code_order", f"{unit} in the wrong order ({how})", replace(p, codes=codes)
     if p.number == E4M3:
         clipped = p.codes.clamp(-_FNUZ_LARGEST, _FNUZ_LARGEST)
-        yield f"weights saturated at {_FNUZ_LARGEST}, as in e4m3fnuz", replace(p, codes=clipped)
-        yield "its bits read as e4m3fnuz, with the scale not doubled", replace(p, codes=p.codes / 2)
+        yield (
+            "e4m3fnuz",
+            f"weights saturated at {_FNUZ_LARGEST}, as in e4m3fnuz",
+            replace(p, codes=clipped),
+        )
+        yield (
+            "e4m3fnuz",
+            "its bits read as e4m3fnuz, with the scale not doubled",
+            replace(p, codes=p.codes / 2),
+        )

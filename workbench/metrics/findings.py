@@ -20,13 +20,32 @@ def other_side(side: SideName) -> SideName:
 
 
 class Code(str, Enum):
-    """Marks a finding, check or gap that a decision rests on, so that none reads its words."""
+    """What a finding, check or gap is about, so that no program has to read its words."""
 
     NO_ROUNDING = "no_rounding"  # the quantised weights are no rounding of the original
     STORED_WEIGHT = "stored_weight"  # it differs between the two checkpoints
     FORMAT_TOO_COARSE = "format_too_coarse"  # every kernel is right, and the format costs too much
-    OTHER_WITHOUT_HOOKS = "other_without_hooks"  # the captured run is not the one that the user has
     CURE = "cure"  # the search for a cure
+    OTHER_WITHOUT_HOOKS = "other_without_hooks"  # the captured run is not the one that the user has
+    GENERATION = "generation"  # settings that only the model's own `generate` applies
+    UNTESTED_SETTING = "untested_setting"  # it did not act in the run that was judged
+    CONFIG_KEY = "config_key"  # it differs from the other side's, or from the checkpoint's
+    CHECKPOINT = "checkpoint"  # it has errors, or tensors that were not read
+    ENGINE = "engine"  # it said what it could not do, or show
+    NO_REFERENCE = "no_reference"
+    UNRECORDED = "unrecorded"  # a part of the model, or some tokens
+    COMPILED_SPAN = "compiled_span"
+    ONLY_LOGPROBS = "only_logprobs"
+    UNSEEN_IDS = "unseen_ids"  # of a server
+    INTEGERS = "integers"  # a few differ, as they may at a tie
+    UNEXPLAINED = "unexplained"  # more than rounding, and nothing is proved wrong
+    UNSTEADY = "unsteady"  # it differs between runs, and nothing is proved wrong
+    UNFINISHED = "unfinished"  # a check or a search
+
+
+# The name of an explanation, and then what it fitted: `("factor", 2.0)`, or `("heads", 2, 5)`.
+# docs/read-a-verdict.md lists them.
+Pattern = tuple[object, ...]
 
 
 class Where(NamedTuple):
@@ -59,6 +78,7 @@ class Finding:
     explains: tuple[tuple[SideName, str], ...] = ()
     code: Code | None = None
     causes: tuple[str, ...] = ()  # the config's keys, or the slips, that reproduce it
+    pattern: Pattern = ()  # `why`, for a program
     places: tuple[Where, ...] = ()  # in each prompt that shows it, if that is known
 
     @property
@@ -125,8 +145,9 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
             first = first.replace(kind="arithmetic", rank=None)
         if finding.kind == "weights" and first.kind not in ("weights", "sharding", "quantization"):
             how = f"; {first.why[0].lower()}{first.why[1:]}" if first.why else ""
-            pattern = how if first.kind != "precision" else ""
-            first = first.replace(kind="weights", why=f"{finding.why}{pattern}")
+            how = how if first.kind != "precision" else ""
+            pattern = finding.pattern or (first.pattern if how else ())
+            first = first.replace(kind="weights", why=f"{finding.why}{how}", pattern=pattern)
         both = (*first.places, first.place, *finding.places, finding.place)
         earliest = sorted(filter(None, both), key=lambda where: -where.order)
         places = tuple(sorted({where.prompt: where for where in earliest}.values()))

@@ -62,7 +62,8 @@ def find_nonfinite(ours: Ranges, theirs: Ranges, side: SideName) -> NonFinite:
             prompt = rows.prompt[row] if rows else _ANY_PROMPT
             if prompt not in first_in_padding:
                 why = "It starts in a padded row, and spreads to real tokens from there"
-                first_in_padding[prompt] = _origin(ours, theirs, side, record, row).replace(why=why)
+                origin = _origin(ours, theirs, side, record, row)
+                first_in_padding[prompt] = origin.replace(why=why, pattern=("padded_row",))
             if record.io == "out":
                 from_padding.setdefault((receiver, prompt), first_in_padding[prompt])
         for row in extent.bad_rows:
@@ -98,7 +99,7 @@ def _origin(ours: Ranges, theirs: Ranges, side: SideName, record: Record, row: i
         what += f", in compiled code that runs {span_of(ours.trace, record)}"
     finding = at_row(ours.trace, side, record, row, "overflow" if overflow else "arithmetic", what)
     true = max((theirs.of(other).max_abs for other in _counterparts(record, theirs)), default=0.0)
-    why = None
     if true > limit:
         why = f"The other side reaches {number(true)} there, past {record.ran_in}'s {number(limit)}"
-    return finding.replace(birth=True, why=why)
+        finding = finding.replace(why=why, pattern=("overflow", record.ran_in))
+    return finding.replace(birth=True)

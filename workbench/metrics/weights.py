@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from workbench.base.text import count, percent
 from workbench.metrics.changes import Change, estimate_change
 from workbench.metrics.dtypes import unit_roundoff
-from workbench.metrics.findings import Finding, SideName, at_module, other_side
+from workbench.metrics.findings import Finding, Pattern, SideName, at_module, other_side
 from workbench.metrics.tolerances import SAME_SKETCH, TWO_ROUNDINGS
 from workbench.metrics.training import Damage, Training, damage_of, training_of
 from workbench.trace.reader import Trace
@@ -42,11 +42,14 @@ def holder(trace: Trace, weight: str) -> str | None:
     return name if name in trace.sites or (name and trace.manifest.detail.compiled) else None
 
 
-def weight_finding(trace: Trace, side: SideName, weight: str, why: str) -> list[Finding]:
+def weight_finding(
+    trace: Trace, side: SideName, weight: str, why: str, pattern: Pattern = ()
+) -> list[Finding]:
     module = holder(trace, weight)
     if module is None:
         return []
-    return [at_module(trace, side, module, "weights", "has wrong weights", f"Its weight {why}")]
+    finding = at_module(trace, side, module, "weights", "has wrong weights", f"Its weight {why}")
+    return [finding.replace(pattern=pattern)]
 
 
 def unsound_weights(trace: Trace, side: SideName) -> list[Finding]:
@@ -54,10 +57,12 @@ def unsound_weights(trace: Trace, side: SideName) -> list[Finding]:
     found = []
     for name in trace.manifest.model.missing_weights:
         why = f"{name} is not in the checkpoint, so it was initialised at random"
-        found += weight_finding(trace, side, name, why)
+        found += weight_finding(trace, side, name, why, ("missing_weight",))
     for name, sketch in trace.manifest.weights.items():
         if sketch.values is None and not sketch.buffer:
-            found += weight_finding(trace, side, name, f"{name} holds inf or NaN")
+            found += weight_finding(
+                trace, side, name, f"{name} holds inf or NaN", ("nonfinite_weight",)
+            )
     return found
 
 

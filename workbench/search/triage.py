@@ -22,6 +22,7 @@ from workbench.config.settings import COMPILED, Config
 from workbench.engines.spec import spec_of
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
+from workbench.metrics.findings import Code
 from workbench.runner.progress import say
 from workbench.runner.sides import Side
 from workbench.search.changes import bare_name, hookable, removable
@@ -141,7 +142,12 @@ class Search:
         if captured is None or audit is None or audit.seen.b.failed:
             crash = audit and f"capture failed ({audit.seen.b.manifest.outcome.error})"
             why = crash or f"triage stopped before it captured them, as {self._stopped()}"
-            gap = Gap("the modules of this run", why, "Run `workbench audit` on this side.")
+            gap = Gap(
+                Code.ONLY_LOGPROBS,
+                "the modules of this run",
+                why,
+                "Run `workbench audit` on this side.",
+            )
             return _on(with_gaps(logprobs, [gap]), run)
         changes = _differences(run.side.config, captured.side.config)
         if fault_of(logprobs) and not audit.evidence.findings:
@@ -154,7 +160,10 @@ class Search:
             why = f"only their logprobs were judged, and the modules with {quoted(changes)}"
             step = "Hooks cannot run otherwise."
             gaps = [gap for gap in logprobs.evidence.gaps if gap.matters]
-            audit = with_gaps(audit, [*gaps, Gap("this run's own settings", why, step, False)])
+            audit = with_gaps(
+                audit,
+                [*gaps, Gap(Code.ONLY_LOGPROBS, "this run's own settings", why, step, False)],
+            )
         return _on(audit, captured)
 
     def _with_trigger(self, evidence: Evidence) -> Evidence:

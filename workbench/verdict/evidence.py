@@ -11,7 +11,7 @@ from workbench.crosschecks.end_to_end import Spread
 from workbench.crosschecks.run import Checked
 from workbench.crosschecks.scored import Scored
 from workbench.metrics import tolerances as t
-from workbench.metrics.findings import Check, Finding, SideName, at_module, ranked
+from workbench.metrics.findings import Check, Code, Finding, SideName, at_module, ranked
 from workbench.metrics.jumps import first_suspect
 from workbench.metrics.observation import Observation
 from workbench.metrics.question import is_lossy_by_choice
@@ -94,7 +94,10 @@ def with_checkpoint_errors(evidence: Evidence, errors: Sequence[str]) -> Evidenc
     gaps = list(evidence.gaps)
     if errors and evidence.status != "failed":  # or else the summary has the first
         why = f"it has {count(len(errors), 'error')}, such as this: {errors[0].rstrip('.')}"
-        gaps.insert(0, Gap("the checkpoint", why, "Run `workbench check` for all of them."))
+        gaps.insert(
+            0,
+            Gap(Code.CHECKPOINT, "the checkpoint", why, "Run `workbench check` for all of them."),
+        )
     was = evidence.status
     return replace(
         evidence,
@@ -108,7 +111,14 @@ def with_checkpoint_errors(evidence: Evidence, errors: Sequence[str]) -> Evidenc
 def without_a_reference(evidence: Evidence, why: str) -> Evidence:
     """An audit's A is ours, so its failure is a gap. An inf or NaN in B needs no reference."""
     step = "Compare two sides that run this checkpoint."
-    gaps = [Gap("the checkpoint in float32", f"it cannot be run ({why.rstrip('.')})", step)]
+    gaps = [
+        Gap(
+            Code.NO_REFERENCE,
+            "the checkpoint in float32",
+            f"it cannot be run ({why.rstrip('.')})",
+            step,
+        )
+    ]
     harmful = any(finding.birth for finding in evidence.findings)
     return replace(evidence, gaps=gaps, status=decide(False, evidence.findings, harmful, gaps))
 

@@ -17,7 +17,7 @@ from workbench.metrics.observation import Observation
 from workbench.metrics.question import quantisation, runs_gguf
 from workbench.recorder.generation import QUANTISED_CACHE
 from workbench.replay.pair import REPORT_IT
-from workbench.replay.results import ModuleResult
+from workbench.replay.results import ModuleResult, Reason
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, TRAINING_MODE, UNRELATED, block_of, enclosing
 from workbench.verdict.configs import config_differences, overridden_keys
@@ -69,11 +69,14 @@ def _generation(seen: Observation) -> Iterator[Gap]:
         # gptqmodel switches sampling on in every checkpoint that it writes. That moves no logit.
         by_quantiser = names == ["do_sample"] and quantisation(seen.a) != quantisation(seen.b)
         step = "Give both sides the same generation config."
-        yield Gap("generation settings", why, step, matters=not by_quantiser)
+        yield Gap(Code.GENERATION, "generation settings", why, step, matters=not by_quantiser)
     if any(QUANTISED_CACHE in (settings or {}).items() for settings in (a, b)):
         why = "capture runs with an exact cache"
         yield Gap(
-            "=".join(QUANTISED_CACHE), why, "Compare the text of generate with and without it."
+            Code.GENERATION,
+            "=".join(QUANTISED_CACHE),
+            why,
+            "Compare the text of generate with and without it.",
         )
 
 
@@ -88,15 +91,26 @@ def _idle_differences(seen: Observation) -> Iterator[Gap]:
     prompts = [sequence.prompt for sequence in run.sequences]
     if "batch" in differing and len(run.sequences) == 1:
         yield Gap(
+            Code.UNTESTED_SETTING,
             "batch",
             "with one prompt, nothing was batched",
             "Give two or more prompts, of unequal lengths.",
         )
     if "batch" in differing and len(run.sequences) > 1 and any(map(image_parts, prompts)):
         why = "each prompt with an image ran alone"
-        yield Gap("batch", why, "Compare prompts of text alone, or leave batch= out.")
+        yield Gap(
+            Code.UNTESTED_SETTING,
+            "batch",
+            why,
+            "Compare prompts of text alone, or leave batch= out.",
+        )
     if "cache" in differing and run.detail.new_tokens < 2:
-        yield Gap("cache", "no step read from the KV cache", "Ask for two or more new tokens.")
+        yield Gap(
+            Code.UNTESTED_SETTING,
+            "cache",
+            "no step read from the KV cache",
+            "Ask for two or more new tokens.",
+        )
 
 
 def _unexercised_keys(seen: Observation, checked: Checked) -> Iterator[Gap]:
@@ -107,7 +121,7 @@ def _unexercised_keys(seen: Observation, checked: Checked) -> Iterator[Gap]:
     for one in [] if checked.findings else config_differences(seen.a, seen.b, model):
         why = f"the config says {_shown(one.a)} in A and {_shown(one.b)} in B, and these prompts "
         step = "Give both sides the same value, or a prompt on which it acts, such as a longer one."
-        yield Gap(one.key, f"{why}did not show what that changes", step)
+        yield Gap(Code.CONFIG_KEY, one.key, f"{why}did not show what that changes", step)
 
 
 def _overrides(checked: Checked) -> Iterator[Gap]:
@@ -117,7 +131,7 @@ def _overrides(checked: Checked) -> Iterator[Gap]:
     for one in overridden_keys(reference) if reference and is_audit else ():
         why = f"it ran with {_shown(one.b)} where the checkpoint says {_shown(one.a)}, and the "
         step = "Compare it with a side that does not override it."
-        yield Gap(one.key, f"{why}reference took its value", step)
+        yield Gap(Code.CONFIG_KEY, one.key, f"{why}reference took its value", step)
 
 
 def _integer_results(seen: Observation) -> Iterator[Gap]:
@@ -125,6 +139,7 @@ def _integer_results(seen: Observation) -> Iterator[Gap]:
         ours, theirs = seen.b.read(record), seen.a.read(seen.a.find(record.key)[0])
         if differing := int((ours.flatten() != theirs.flatten()).sum()):
             yield Gap(
+                Code.INTEGERS,
                 f"the integers of output {record.slot}",
                 f"{differing:,} of {ours.numel():,} differ, and a tie in rounding can do that",
                 "Compare the values that they were chosen or rounded from.",
@@ -158,11 +173,11 @@ def _without_hooks(seen: Observation, checked: Checked, side: SideName) -> Itera
             if len(manifest.sequences) > 1 and any(fit.mixes_rows for fit in fits.values()):
                 step = "Its kernels round a whole batch's inputs together, so give it one prompt."
             yield Gap(
+                Code.OTHER_WITHOUT_HOOKS,
                 f"{seen.name(side)} under its own settings",
                 f"for prompt {index} it gives {size} the recorded run's, so the recorded run does "
                 f"not show the fault (to record it, this changed: {changed})",
                 step,
-                code=Code.OTHER_WITHOUT_HOOKS,
             )
             return
 
@@ -171,6 +186,7 @@ def _settings(seen: Observation, side: SideName) -> Iterator[Gap]:
     own, other = (seen.traces[s].manifest for s in (side, other_side(side)))
     for name, why in own.detail.unapplied.items():
         yield Gap(
+            Code.UNTESTED_SETTING,
             f"{name} in {seen.name(side)}",
             why,
             "Compare the engine's own text with and without it.",
@@ -178,14 +194,21 @@ def _settings(seen: Observation, side: SideName) -> Iterator[Gap]:
     images = {manifest.requested.get("image") for manifest in (own, other)}
     if side == "b" and len(images - {None}) == 2:
         step = "Run each image's server, and give it as endpoint=URL."
-        yield Gap("the difference between the two images", "no container was started", step)
+        yield Gap(
+            Code.UNTESTED_SETTING,
+            "the difference between the two images",
+            "no container was started",
+            step,
+        )
     for subject, why, step in own.detail.gaps:
-        yield Gap(f"{subject} of {seen.name(side)}", why, step)
+        yield Gap(Code.ENGINE, f"{subject} of {seen.name(side)}", why, step)
     if TRAINING_MODE in own.detail.overrides and TRAINING_MODE not in other.detail.overrides:
         why = "its dropout is on, and capture switched that off"
-        yield Gap(f"{seen.name(side)}'s {TRAINING_MODE}", why, "Call model.eval().")
+        yield Gap(
+            Code.UNTESTED_SETTING, f"{seen.name(side)}'s {TRAINING_MODE}", why, "Call model.eval()."
+        )
     for why, step in own.detail.left_out:
-        yield Gap(f"a part of {seen.name(side)}", why, step, matters=False)
+        yield Gap(Code.UNRECORDED, f"a part of {seen.name(side)}", why, step, matters=False)
 
 
 def _unread(trace: Trace, side: str) -> Iterator[Gap]:
@@ -197,6 +220,7 @@ def _unread(trace: Trace, side: str) -> Iterator[Gap]:
     near = [n for n in names if block_of(n)[0] in stacks or n.rpartition(".")[0] in ran]
     if names:
         yield Gap(
+            Code.CHECKPOINT,
             f"{count(len(names), 'tensor')} of {side}'s checkpoint ({listing(near or names, 3)})",
             "the loader did not read them",
             "Run `workbench check`, and see that config.json describes these weights.",
@@ -208,6 +232,7 @@ def _spans(trace: Trace, side: str) -> Iterator[Gap]:
     """The end-to-end check shows that what a span hides did not change this output."""
     if trace.manifest.detail.compiled:
         yield Gap(
+            Code.COMPILED_SPAN,
             f"a fault in {side}'s compiled code that hardly moves the residual stream",
             "only each linear's input and output can be seen there",
             "Run it in float32, where a smaller fault stands out.",
@@ -222,6 +247,7 @@ def _unseen_ids(trace: Trace, side: str) -> Iterator[Gap]:
         is_counted = all(s.own_count for s in sequences)
         is_chat = any(not isinstance(s.prompt, str) for s in sequences)
         yield Gap(
+            Code.UNSEEN_IDS,
             f"the {'chat template' if is_chat else 'tokenizer'} of {side}",
             "the server gives only the number of a prompt's tokens"
             if is_counted
@@ -234,20 +260,26 @@ def _unseen_ids(trace: Trace, side: str) -> Iterator[Gap]:
 def _tokens(seen: Observation, checked: Checked) -> Iterator[Gap]:
     if seen.harm is None:
         why = "the sides have none in common"
-        yield Gap("the logits", why, "Record both with the same head, on the same tokens.")
+        yield Gap(
+            Code.UNRECORDED,
+            "the logits",
+            why,
+            "Record both with the same head, on the same tokens.",
+        )
         return
     if seen.alignment.parted and not (checked.replayed.is_complete or checked.scored):
         why = "the sides were fed different tokens from there on, and have no replay"
         where = listing(
             f"prompt {p} from position {at}" for p, at in sorted(seen.alignment.parted.items())
         )
-        yield Gap(where, why, "Capture one side with --follow.")
+        yield Gap(Code.UNRECORDED, where, why, "Capture one side with --follow.")
     if any("tokens" in trace.manifest.detail.filters for trace in seen.traces.values()):
         why = (
             "they were not recorded, and the text is "
             f"{'the same' if seen.harm.same_text else 'different'}"
         )
         yield Gap(
+            Code.UNRECORDED,
             "the positions outside --only-tokens",
             why,
             "Capture all tokens.",
@@ -260,6 +292,7 @@ def _end_to_end(seen: Observation, checked: Checked) -> Iterator[Gap]:
         if not drift.adds_up:
             own, expected = drift.own, drift.expected
             yield Gap(
+                Code.UNEXPLAINED,
                 f"{seen.name(side)}'s divergence",
                 f"no one module is wrong, yet its logits are {percent(own.median)} off for "
                 "the median "
@@ -270,25 +303,30 @@ def _end_to_end(seen: Observation, checked: Checked) -> Iterator[Gap]:
     for side in checked.unsteady:
         why = "they differ from the first by more than rounding, and have no replay"
         yield Gap(
+            Code.UNSTEADY,
             f"{seen.name(side)}'s later runs",
             why,
             "Repeat this at the full level, with the checkpoint.",
         )
     for check in checked.unfinished:
-        yield Gap(check.name.lower(), check.detail, REPORT_IT)
+        yield Gap(Code.UNFINISHED, check.name.lower(), check.detail, REPORT_IT)
 
 
 def _unhooked(seen: Observation, checked: Checked) -> Iterator[Gap]:
     """Logprobs that are within their tolerance show that no module changed this output by more."""
     for side, scored in checked.scored.items():
         for subject, why, advice in scored.gaps:
-            yield Gap(f"{subject} of {seen.name(side)}", why, advice)
+            yield Gap(Code.UNEXPLAINED, f"{subject} of {seen.name(side)}", why, advice)
         manifest = seen.traces[side].manifest
         step = manifest.detail.next_step or "Capture it with hooks."
         if scored.trigger and "endpoint" in manifest.requested:  # the step ends in its pairs
             step += f",conditions={'+'.join(scored.trigger)}"
         yield Gap(
-            f"the modules of {seen.name(side)}", "only logprobs were seen", step, matters=False
+            Code.ONLY_LOGPROBS,
+            f"the modules of {seen.name(side)}",
+            "only logprobs were seen",
+            step,
+            matters=False,
         )
 
 
@@ -298,19 +336,19 @@ def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
     """
     seen = checked.replayed.seen
     close = seen.harm is not None and bool(seen.matched) and within_rounding(seen)
-    groups: dict[tuple[str, str, tuple[str, ...]], list[SideName]] = {}
+    groups: dict[tuple[Reason, str, str, tuple[str, ...]], list[SideName]] = {}
     for side in (side for side in seen.traces if side not in checked.scored):
-        names: dict[tuple[str, str], list[str]] = {}
+        names: dict[Reason, list[str]] = {}
         for name in (n for n in seen.traces[side].judged if results[side][n].state == "unjudged"):
-            words = words_for(results[side][name].reason, checked.replayed.obstacles.get(side))
-            names.setdefault(words, []).append(name)
-        for words, members in names.items():
-            groups.setdefault((*words, tuple(members)), []).append(side)
-    for (why, next_step, modules), sides in groups.items():
+            names.setdefault(results[side][name].reason, []).append(name)
+        for reason, members in names.items():
+            words = words_for(reason, checked.replayed.obstacles.get(side))
+            groups.setdefault((reason, *words, tuple(members)), []).append(side)
+    for (reason, why, next_step, modules), sides in groups.items():
         owners = listing(seen.name(side) for side in sides)
         subject = f"{count(len(modules), 'module')} of {owners}"
         subject += f" ({listing(map(module_name, modules), 3)})"
         if all(len(seen.traces[side].judged) == len(modules) for side in sides):
             subject, why = f"every module of {owners}", f"there was no replay ({why})"
         matched = (n in seen.divergences or enclosing(n, seen.divergences) for n in modules)
-        yield Gap(subject, why, next_step, matters=not (close and all(matched)))
+        yield Gap(reason, subject, why, next_step, matters=not (close and all(matched)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from workbench.metrics.findings import Code, Finding
+from workbench.replay.results import Reason
 
 Status = Literal["failed", "collapse", "diverge", "inconclusive", "agree"]
 
@@ -15,11 +16,11 @@ Status = Literal["failed", "collapse", "diverge", "inconclusive", "agree"]
 class Gap:
     """Something that the verdict does not cover."""
 
+    code: Code | Reason  # a `Reason` is why some modules were not judged
     subject: str
     why: str
     next_step: str
     matters: bool = True  # False: other evidence shows that it did not change this output
-    code: Code | None = None
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.why}. {self.next_step}"

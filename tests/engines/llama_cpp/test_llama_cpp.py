@@ -16,6 +16,7 @@ from benchmarks.tiny import byte_tokenizer
 from tests.checkpoint.test_gguf import edited
 from workbench.checkpoint.gguf.view import view_of
 from workbench.engines.llama_cpp.dense_copy import quantize_flags
+from workbench.metrics.findings import Code
 
 pytestmark = pytest.mark.slow
 DOWN = "model.layers.1.mlp.down_proj"
@@ -81,7 +82,7 @@ def test_a_bug_between_two_builds_has_its_side_module_and_cause():
     """llama.cpp 17945, which is real."""
     result = (bug := bugs()[17945]).result()
     assert (result.verdict.side, result.verdict.module) == ("b", bug.module), result
-    assert "rope_parameters.mscale" in result.verdict.summary
+    assert any(key.startswith("rope_parameters.mscale") for key in result.findings[0].causes)
 
 
 def test_a_bug_of_one_back_end_has_its_module():
@@ -177,7 +178,7 @@ def test_a_file_with_more_layers_than_it_says_fails_its_check(tmp_path):
 
 def test_the_keep_list_is_run_and_llama_quantize_makes_the_same_file():
     result = against_original("llama", "Q2_K")
-    assert "format costs" in result.verdict.summary and len(result.sensitivity()) == 16
+    assert result.findings[0].code is Code.FORMAT_TOO_COARSE and len(result.sensitivity()) == 16
     (trial,) = [trial for trial in result.find_cure().trials if trial.kept]
     assert trial.kept.why_emulated is None and trial.kept.own.after < 0.8 * trial.kept.own.before
     flags = quantize_flags(view_of(file_of("llama", "Q2_K")), trial.kept.modules)

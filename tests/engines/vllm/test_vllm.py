@@ -12,9 +12,10 @@ from benchmarks.models import TRAINED, prompts
 from benchmarks.planting import planted_traces
 from benchmarks.rtn import write_gptq
 from benchmarks.tiny import byte_tokenizer, tiny_model
-from tests.conftest import IDS, save
+from tests.conftest import IDS, gap_codes, save
 from workbench.engines.sizing import trace_bytes
 from workbench.engines.task import Task
+from workbench.metrics.findings import Code
 
 pytestmark = pytest.mark.slow
 EAGER = "engine=vllm,arg.enforce_eager=true"
@@ -77,7 +78,7 @@ def test_a_fault_that_hooks_drive_away_is_inconclusive(one_rank):
     result = wb.compare(one_rank[""], one_rank["wrong only without hooks"])
     assert result.table.error.max() == 0
     assert result.verdict.status == "inconclusive"
-    assert "does not show the fault" in result.verdict.summary
+    assert Code.OTHER_WITHOUT_HOOKS in gap_codes(result)
 
 
 def test_a_pasted_command_on_a_4_bit_checkpoint_agrees_with_gptqmodel(tmp_path, cli):

@@ -68,10 +68,11 @@ def test_stages_and_replicas_are_ranks_of_one_trace(captured, kind, rank):
     a = wb.capture("dtype=fp32", model=model, prompts=IDS, new_tokens=3)
     side = f"engine=vllm,dtype=fp16,arg.{kind}_parallel_size=2"
     traces = planted_traces(side, model, a, ["", "wrong shared expert", "one expert too few"])
-    healthy, shared, too_few = (wb.compare(a, trace).verdict for trace in traces.values())
+    *others, too_few = (wb.compare(a, trace) for trace in traces.values())
+    healthy, shared = (result.verdict for result in others)
     assert traces[""].manifest.ranks == 2 and healthy.status == "agree", healthy
     assert (shared.module, shared.rank) == ("model.layers.1.mlp.shared_experts.down_proj", rank)
-    assert "sent each token to 1 expert, not 2" in too_few.summary
+    assert too_few.findings[0].pattern == ("experts_chosen", 1)
 
 
 @pytest.mark.slow

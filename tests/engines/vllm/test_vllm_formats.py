@@ -107,7 +107,7 @@ def test_one_global_scale_for_a_fused_projection_is_named(tmp_path):
     result = wb.audit(EAGER, model=tmp_path, **ASK)
     verdict, manifest = result.verdict, result.trace_b.manifest
     assert (verdict.side, verdict.module) == ("b", "model.layers.1.self_attn.v_proj"), result
-    assert "one global scale" in verdict.summary
+    assert result.findings[0].pattern == ("global_scale",)
     assert manifest.model.config["quantization_config"]["quant_method"] == "modelopt"
     assert "quantization" not in manifest.effective
 

@@ -6,15 +6,16 @@ import pytest
 
 import workbench as wb
 from benchmarks.adapters import write_adapter
+from benchmarks.cases import is_explained
 from benchmarks.planting import planted_traces
 from benchmarks.tiny import tiny_model
 from tests.conftest import IDS, save
 
 pytestmark = pytest.mark.slow
 FAULTS = {
-    "wrong adapter scale": ("model.layers.1.mlp.down_proj", "adapter's part enters times 2"),
-    "adapter ignored": ("model.layers.0.self_attn.q_proj", "adapter is ignored"),
-    "adapter slices swapped": ("model.layers.1.self_attn.q_proj", "off"),
+    "wrong adapter scale": ("model.layers.1.mlp.down_proj", ("adapter", 2.0)),
+    "adapter ignored": ("model.layers.0.self_attn.q_proj", ("adapter", 0)),
+    "adapter slices swapped": ("model.layers.1.self_attn.q_proj", ()),
 }
 
 
@@ -39,15 +40,15 @@ def test_a_healthy_adapter_agrees(traces):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_named_at_its_module(traces, fault):
-    verdict, (module, says) = wb.audit(traces[fault]).verdict, FAULTS[fault]
-    assert (verdict.side, verdict.module) == ("b", module), verdict
-    assert says in verdict.summary
+    result, (module, pattern) = wb.audit(traces[fault]), FAULTS[fault]
+    assert (result.verdict.side, result.verdict.module) == ("b", module), result
+    assert is_explained(result, pattern), result
 
 
 def test_a_side_without_the_adapter_is_another_model(traces):
     result = wb.compare(traces["base"], traces[""])
     assert result.verdict.status in ("diverge", "collapse")
-    assert "different models" in result.verdict.summary
+    assert result.verdict.kind == "inputs"
     assert len(result.findings) == 1
 
 

@@ -8,6 +8,7 @@ from benchmarks.family_models import write_checkpoint
 from benchmarks.planting import planted_traces
 from tests.conftest import IDS, ROOT
 from workbench.replay import recurrence
+from workbench.replay.results import Reason
 
 pytestmark = pytest.mark.slow
 OLDER = f"engine=vllm,dtype=fp16,arg.enforce_eager=true,env.PYTHONPATH={ROOT}/.engines/vllm-0.33"
@@ -30,4 +31,4 @@ def test_a_reference_that_forgets_its_state_accuses_nobody(tmp_path, monkeypatch
     assert wb.audit(trace).verdict.status == "agree"
     monkeypatch.setattr(recurrence, "_SCAN", "another_release_has_no_such_function")
     result = wb.audit(trace)
-    assert not result.findings and "recurrent state" in result.gaps[0].why
+    assert not result.findings and result.gaps[0].code is Reason.NO_RECURRENT_STATE

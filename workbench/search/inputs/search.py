@@ -18,6 +18,7 @@ from workbench.config.selection import read_filters
 from workbench.engines.task import Task
 from workbench.explain.investigation import Investigation
 from workbench.metrics import tolerances as t
+from workbench.metrics.findings import Code
 from workbench.runner.pair import record
 from workbench.runner.progress import OutOfTimeError, duration, say, until
 from workbench.runner.sides import Side
@@ -113,7 +114,11 @@ class InputSearch:
         gaps = [*self._gaps, *self._screen.gaps]
         if self._suspect:
             what = f"its logprobs were wrong, and the search stopped before it knew why ({why})"
-            gaps.append(Gap(_subject(self._suspect), what, "Audit the side on that prompt."))
+            gaps.append(
+                Gap(
+                    Code.UNFINISHED, _subject(self._suspect), what, "Audit the side on that prompt."
+                )
+            )
         return gaps
 
     def _search(self, case: Investigation, deadline: float) -> _Found | None:
@@ -221,7 +226,9 @@ class InputSearch:
         """Kernels that sum in no fixed order may take one token just past its bound."""
         if hit.error > t.CLEARLY * hit.allowed:
             why = "its output was wrong once, and right when it was asked again"
-            self._gaps.append(Gap(_subject(hit.probe), why, "Audit the side with repeats=8."))
+            self._gaps.append(
+                Gap(Code.UNSTEADY, _subject(hit.probe), why, "Audit the side with repeats=8.")
+            )
 
     def _verdict(self, shrunk: Shrunk) -> _Found | None:
         hit, probe = shrunk.hit, shrunk.hit.probe
