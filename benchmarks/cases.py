@@ -35,7 +35,11 @@ class Built:
 
 
 def is_explained(result: Result, wanted: Pattern) -> bool:
-    """Whether the first finding's pattern begins so, with each fraction to within 2%."""
+    """Whether the first finding's pattern begins so, with each fraction to within 2%. The code
+    of a gap that matters is a pattern too.
+    """
+    if any(wanted == (gap.code,) for gap in result.gaps if gap.matters):
+        return True
     found = result.findings[0].pattern if result.findings else ()
     return len(found) >= len(wanted) and all(
         math.isclose(x, y, rel_tol=0.02) if type(x) is type(y) is float else x == y

@@ -21,7 +21,8 @@ from benchmarks.cases import Built, Case
 from benchmarks.models import prompts
 from benchmarks.parts import change_output
 from benchmarks.tiny import byte_tokenizer, tiny_model
-from workbench.metrics.findings import Pattern
+from workbench.metrics.findings import Code, Pattern
+from workbench.replay.results import Reason
 from workbench.runner.sides import Side
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -149,7 +150,7 @@ def another_size_and_wrong(dtype: Any) -> Built:
     return asked(a, b)
 
 
-@case(GAP, "inf or NaN")
+@case(GAP, (Reason.NONFINITE_REFERENCE,))
 def nan_in_the_reference(dtype: Any) -> Built:
     a = build(rms_norm_eps=0.0)
     a.model.embed_tokens.weight[prompts("llama")[0][3]] = 0
@@ -174,7 +175,7 @@ def unreplayable_and_right(dtype: Any) -> Built:
     return marked_unreplayable(*pair(dtype))
 
 
-@case(GAP, ATTENTION)
+@case(GAP)
 def unreplayable_and_wrong(dtype: Any) -> Built:
     a, b = pair(dtype)
     b.get_submodule(ATTENTION).scaling *= 1.5
@@ -184,7 +185,7 @@ def unreplayable_and_wrong(dtype: Any) -> Built:
 # The sum
 
 
-@case(GAP, "no one module is wrong", (BF16,))
+@case(GAP, (Code.UNEXPLAINED,), (BF16,))
 def many_faults_under_the_floor(dtype: Any) -> Built:
     a, b = pair(dtype, num_hidden_layers=6)
     for name, module in b.named_modules():
@@ -270,7 +271,7 @@ def with_own_inputs(model: Any, change: Callable[[Any], Any]) -> Any:
     return model
 
 
-@case(GAP, "under its own settings")
+@case(GAP, (Code.OTHER_WITHOUT_HOOKS,))
 def generate_loses_the_positions(dtype: Any) -> Built:
     a, b = pair(dtype)
     return asked(a, with_own_inputs(b, lambda positions: positions - positions[:, :1]))
@@ -282,7 +283,7 @@ def generate_overridden_and_right(dtype: Any) -> Built:
     return asked(a, with_own_inputs(b, torch.clone))
 
 
-@case(GAP, "no_repeat_ngram_size")
+@case(GAP, (Code.GENERATION,))
 def other_generation_settings(dtype: Any) -> Built:
     a, b = pair(dtype)
     b.generation_config.no_repeat_ngram_size = 2
@@ -298,13 +299,13 @@ def generation_settings_that_do_nothing(dtype: Any) -> Built:
     return asked(a, b)
 
 
-@case(GAP, "training mode")
+@case(GAP, (Code.UNTESTED_SETTING,))
 def dropout_left_on(dtype: Any) -> Built:
     a, b = pair(dtype, attention_dropout=0.3)
     return asked(a, b.train())
 
 
-@case(GAP, "nothing was batched")
+@case(GAP, (Code.UNTESTED_SETTING,))
 def a_batch_of_one_prompt(dtype: Any) -> Built:
     a, b = pair(dtype)
     return asked(a, Side(wb.Config(batch=4), b), prompts=prompts("llama")[:1])
@@ -369,7 +370,7 @@ def ties_in_a_router_that_gives_no_indices(dtype: Any) -> Built:
 # Harm and repeats
 
 
-@case(GAP, "in the decode of prompt 0")
+@case(GAP)
 def decode_collapses_after_a_long_prompt(dtype: Any) -> Built:
     a, b = pair(dtype)
     change_output(b.model.layers[2], lambda y: -y if y.shape[1] == 1 else y)
@@ -560,12 +561,12 @@ def with_normaliser(dtype: Any, normaliser: Any) -> Built:
     return asked(*pair(dtype), prompts=["Caf\u00e9 number 42,  Main Street"], tokenizer=tokenizer)
 
 
-@case(GAP, "drops the spaces")
+@case(GAP)
 def spaces_dropped(dtype: Any) -> Built:
     return with_normaliser(dtype, normalizers.Replace(" ", ""))
 
 
-@case(GAP, "drops '4'")
+@case(GAP)
 def a_digit_dropped(dtype: Any) -> Built:
     return with_normaliser(dtype, normalizers.Replace("4", ""))
 

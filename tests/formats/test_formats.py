@@ -35,8 +35,10 @@ from workbench.checkpoint.skeleton import empty_model, load_config
 from workbench.checkpoint.weights import CheckpointWeights, LiveWeights
 from workbench.engines.devices import require_device
 from workbench.float32 import float32_side
+from workbench.formats.fp8 import with_block_scales
 from workbench.formats.numbers import E2M1, E4M3, E5M2
 from workbench.formats.on_loading import OnLoading
+from workbench.formats.scaled import Scaled
 from workbench.replay.results import Reason
 from workbench.runner.sides import Side, read_sides
 
@@ -415,3 +417,21 @@ def test_one_damaged_row_deep_in_a_block_is_no_fold(tmp_path):
     other.get_submodule(name).weight[5] *= 1.5
     formats.write(other, tmp_path, "fp8-block")
     assert blamed(wb.compare(model, loaded(tmp_path), **ASK)) == ("b", name, "quantization")
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_a_weight_that_is_made_in_parts_has_every_value_and_its_own_scale(monkeypatch, first):
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)
+    scales = torch.rand(6, 3)
+    spread = scales.repeat_interleave(3, 0).repeat_interleave(6, 1)[:16, :16]
+    monkeypatch.setattr("workbench.formats.numbers._CACHED", 2 * 16)
+    weight = Scaled(E4M3, codes[first:], scales, (3, 6), first).weight()
+    expected = (codes.float() * spread)[first:]
+    torch.testing.assert_close(weight, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_blocks_are_rounded_again_whole_however_the_weight_is_cut(monkeypatch):
+    weight, again = torch.randn(50, 40), with_block_scales([], (16, 16))[0].weights
+    whole = again(weight)
+    monkeypatch.setattr("workbench.formats.numbers._CACHED", 20 * 40)
+    assert torch.equal(again(weight), whole) and not torch.equal(whole, weight)

@@ -10,13 +10,21 @@ import torch
 from transformers.models.llama import modeling_llama
 
 import workbench as wb
+from benchmarks import formats
+from benchmarks.format_cases import loaded, original
+from benchmarks.kinds import twin
 from benchmarks.models import base, variant
 from benchmarks.parts import change_output
 from benchmarks.tiny import tiny_model
 from tests.conftest import IDS, save
 from workbench import float32, placement
-from workbench.checkpoint import deferred
+from workbench.checkpoint import deferred, lazy
+from workbench.checkpoint.dequantised import Dequantised
 from workbench.checkpoint.files import TensorFiles
+from workbench.checkpoint.locate import Checkpoint
+from workbench.checkpoint.staging import StagedFiles
+from workbench.engines.devices import require_device
+from workbench.formats.interface import AS_STORED
 from workbench.reference import ahead
 from workbench.replay import judge, pinning
 from workbench.runner import cache, remote
@@ -185,3 +193,33 @@ def test_a_gpu_that_fails_leaves_the_replay_to_the_cpu_and_says_so(tmp_path, mon
     assert any(check.detail.startswith("cpu, since on cuda it failed") for check in result.checks)
     with pytest.raises(remote.WorkerError, match="SIGABRT"):
         remote.call(os.abort)
+
+
+def fp8_reference(folder, family, device):
+    with formats.uncompiled():
+        formats.write(twin(original(family), torch.bfloat16), folder, "fp8-block")
+        trace = wb.capture(loaded(folder), prompts=IDS[:1], new_tokens=0)
+    require_device(device)
+    side = Side(wb.Config(), trace=trace, checkpoint=Checkpoint(str(folder), folder))
+    return float32.reference_for(side, trace, torch.device(device))
+
+
+def test_an_expert_is_read_once_for_all_the_ways_that_a_kernel_may_round(tmp_path, monkeypatch):
+    reference, reads, read = (
+        fp8_reference(tmp_path, "qwen3_moe", "cpu"),
+        Counter(),
+        Dequantised.read,
+    )
+    monkeypatch.setattr(lazy, "_TILE", 1000)  # so that experts are read one at a time
+    monkeypatch.setattr(Dequantised, "read", lambda *a: reads.update(a[1:2]) or read(*a))
+    fit = reference.fits("b")["model.layers.0.mlp.experts"]
+    assert fit.clear and fit.reading == AS_STORED and fit.noise[0] > 0.01
+    assert {count for name, count in reads.items() if "experts" in name} == {1}
+
+
+def test_no_layer_goes_to_the_device_to_fit_how_its_linears_round(tmp_path, monkeypatch):
+    reference, staged, read = fp8_reference(tmp_path, "llama", "lazy"), [], StagedFiles.read
+    monkeypatch.setattr(StagedFiles, "read", lambda *a: staged.append(a[1]) or read(*a))
+    assert reference.fits("b")[UP].clear and staged == []
+    reference.model("b", torch.float32).linear(UP, torch.ones(1, 64, device="lazy"))
+    assert f"{UP}.weight" in staged

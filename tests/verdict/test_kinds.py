@@ -4,7 +4,7 @@ import pytest
 
 import workbench as wb
 from benchmarks.cases import is_explained
-from benchmarks.kinds import GAP, KINDS
+from benchmarks.kinds import ATTENTION, GAP, KINDS
 
 
 @pytest.mark.slow
@@ -26,3 +26,20 @@ def test_a_case_gets_its_verdict(case):
             result
         )
         assert states[built.culprit] == "faulty"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("decode_collapses_after_a_long_prompt", "in the decode of prompt 0"),
+        ("unreplayable_and_wrong", ATTENTION),
+        ("other_generation_settings", "no_repeat_ngram_size"),
+        ("spaces_dropped", "drops the spaces"),
+        ("a_digit_dropped", "drops '4'"),
+    ],
+)
+def test_the_wording_has_what_no_field_does(name, words):
+    built = KINDS[f"{name}/float32"].build()
+    result = wb.compare(built.a, built.b, **{"new_tokens": 4, **built.options})
+    assert words in result.verdict.summary

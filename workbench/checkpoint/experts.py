@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,8 @@ def takes_routes(module: nn.Module) -> bool:
 
 def stacked(experts: range, one: Callable[[int], torch.Tensor]) -> torch.Tensor:
     """Unlike `torch.stack`, it holds only one expert beside the result."""
+    if len(experts) == 1:
+        return one(experts[0])[None]
     whole = None
     for place, expert in enumerate(experts):
         weight = one(expert)
@@ -50,6 +53,7 @@ class ExpertStack(Deferred):
     """`[experts, ...]`, of which only the expert in use is in memory."""
 
     some: Callable[[slice], torch.Tensor]
+    held: dict[int, torch.Tensor] | None = None  # the latest expert, inside `holding`
 
     @classmethod
     def reading(cls, like: torch.Tensor, some: Callable[[slice], torch.Tensor]) -> ExpertStack:
@@ -58,8 +62,12 @@ class ExpertStack(Deferred):
         return stack
 
     def expert(self, index: int) -> torch.Tensor:
+        if self.held and index in self.held:
+            return self.held[index]
         weight = self.some(slice(index, index + 1))[0]
         _base(weight).part_of = self  # type: ignore[attr-defined]
+        if self.held is not None:
+            self.held = {index: weight}
         return weight
 
     @classmethod
@@ -73,6 +81,19 @@ class ExpertStack(Deferred):
         if func is torch.bmm and isinstance(args[1], cls):
             return stacked(range(len(args[1])), lambda n: args[0][n] @ args[1].expert(n))
         return super().__torch_function__(func, types, args, kwargs)
+
+
+@contextmanager
+def holding(weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Inside, an expert that runs several times in a row is read once."""
+    stacks = [weight for weight in weights if isinstance(weight, ExpertStack)]
+    try:
+        for stack in stacks:
+            stack.held = {}
+        yield
+    finally:
+        for stack in stacks:
+            stack.held = None
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:

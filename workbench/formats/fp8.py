@@ -25,7 +25,7 @@ from workbench.formats.interface import (
     one_scale,
     suffixed,
 )
-from workbench.formats.numbers import E4M3
+from workbench.formats.numbers import E4M3, by_rows
 from workbench.formats.scaled import Scaled, block_of_grid, grid_shape
 
 _SCALES = (".weight_scale_inv", ".weight_scale")
@@ -62,7 +62,10 @@ class _OneScale:
         return "fused weights rounded again to one scale"
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        return (E4M3.round(weight.half().float() / self.scale) * self.scale).to(weight.dtype)
+        return by_rows(weight, lambda rows: self._rounded(weight[rows])).to(weight.dtype)
+
+    def _rounded(self, weight: torch.Tensor) -> torch.Tensor:
+        return E4M3.round(weight.half().float() / self.scale) * self.scale
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,17 @@ class _PowersOfTwo:
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         """`[outputs, inputs]`, from the first row of a block on."""
+        rounded = by_rows(weight, lambda rows: self._rounded(weight[rows]), self.block[0])
+        return rounded.to(weight.dtype)
+
+    def _rounded(self, weight: torch.Tensor) -> torch.Tensor:
         (outputs, inputs), (height, width) = weight.shape, self.block
         padded = nn.functional.pad(weight.float(), (0, -inputs % width, 0, -outputs % height))
         blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
         largest = blocks.abs().amax((1, 3), keepdim=True).clamp(min=_LEAST_BLOCK)
         scales = (largest / E4M3.high).log2().ceil().exp2()
         rounded = (E4M3.round(blocks / scales) * scales).flatten(2).flatten(0, 1)
-        return rounded[:outputs, :inputs].to(weight.dtype)
+        return rounded[:outputs, :inputs]
 
 
 def with_block_scales(readings: list[Reading], block: Shape) -> list[Reading]:

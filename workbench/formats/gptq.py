@@ -30,13 +30,13 @@ from workbench.formats.interface import (
     Tile,
     suffixed,
 )
+from workbench.formats.numbers import by_rows
 
 PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
 PACKAGE = "gptqmodel"
 BITS = (2, 3, 4, 8)
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
-_CACHED = 2**18  # elements
 _PER_MODULE = ("bits", "group_size", "sym", "desc_act")
 
 
@@ -213,16 +213,13 @@ class Packed:
     def weight(self) -> torch.Tensor:
         """`[outputs, inputs]` in float32, which holds each product exactly."""
         zeros, scales = self.zeros.contiguous(), self.scales.float().contiguous()
-        if not self.codes.is_cpu:
-            return ((self.codes - zeros[self.groups]).float() * scales[self.groups]).T
-        # A few inputs at a time, so that nothing but the result leaves the processor's cache.
-        weight, size = (
-            torch.empty_like(self.codes, dtype=torch.float32),
-            max(1, _CACHED // zeros.shape[1]),
-        )
-        for out, codes, groups in zip(*(x.split(size) for x in (weight, self.codes, self.groups))):
-            out.copy_(codes - zeros.index_select(0, groups)).mul_(scales.index_select(0, groups))
-        return weight.T
+
+        def values(inputs: slice) -> torch.Tensor:
+            groups = self.groups[inputs]
+            codes = self.codes[inputs] - zeros.index_select(0, groups)
+            return codes.float().mul_(scales.index_select(0, groups))
+
+        return by_rows(self.codes, values).T
 
     def steps(self) -> torch.Tensor:
         return self.scales.float()[self.groups].T

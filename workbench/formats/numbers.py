@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E8M0_BIAS = 127
+_CACHED = 2**18  # elements
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,33 @@ def integers(bits: int) -> Number:
 E4M3 = Number("FP8", -448, 448, 3, -6)
 E5M2 = Number("FP8 e5m2", -57344, 57344, 2, -14)
 E2M1 = Number("FP4", -6, 6, 1, 0)
+
+
+def by_rows(
+    like: torch.Tensor, values: Callable[[slice], torch.Tensor], unit: int = 1
+) -> torch.Tensor:
+    """A float32 matrix of that shape, from its rows in multiples of `unit`. A CPU takes a few at a
+    time, so that nothing but the result leaves its cache, or needs new pages.
+    """
+    size = max(1, _CACHED // like.shape[1] // unit) * unit
+    if not like.is_cpu or size >= len(like):
+        return values(slice(0, len(like)))
+    result = like.new_empty(like.shape, dtype=torch.float32)
+    for start in range(0, len(like), size):
+        result[start : start + size] = values(slice(start, start + size))
+    return result
+
+
+def as_floats(codes: torch.Tensor) -> torch.Tensor:
+    """A CPU looks an 8-bit float up five times as fast as it converts one."""
+    if codes.is_cpu and codes.is_floating_point() and codes.element_size() == 1:
+        return looked_up(codes.view(torch.uint8), _every_value(codes.dtype))
+    return codes.float()
+
+
+@cache
+def _every_value(dtype: torch.dtype) -> torch.Tensor:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
 
 
 def fields(words: torch.Tensor, bits: int) -> torch.Tensor:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from workbench.formats.interface import Misreading, Shape, Stored, Tile
-from workbench.formats.numbers import E4M3, Number, as_scales
+from workbench.formats.numbers import E4M3, Number, as_floats, as_scales, by_rows
 
 _FNUZ_LARGEST = 240  # of the FP8 of some AMD GPUs, whose bits also stand for half as much
 _SHARD_COUNTS = (2, 4, 8)
@@ -61,8 +61,12 @@ class Scaled:
         return scales if self.global_scale is None else scales * self.global_scale
 
     def weight(self) -> torch.Tensor:
-        codes = self.codes.float()
-        return (codes if self.zeros is None else codes - self._spread(self.zeros)) * self._scales()
+        return by_rows(self.codes, self._values)
+
+    def _values(self, rows: slice) -> torch.Tensor:
+        part = replace(self, codes=as_floats(self.codes[rows]), first=self.first + rows.start)
+        codes = part.codes if self.zeros is None else part.codes - part._spread(self.zeros)
+        return codes * part._scales()
 
     def steps(self) -> torch.Tensor:
         codes = self.codes.float()

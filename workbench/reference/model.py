@@ -294,8 +294,9 @@ class Reference:
         """For each module whose kernel may round its inputs, the way that its trace shows."""
         if side not in self._fits:
             exact = partial(self.model, side, torch.float32, exact=True)
+            packed = partial(self.sources.packed, side)
             found = not self.sides[side].is_reference and fit_readings(
-                self.traces[side], partial(self.sources.packed, side), self.skeleton, exact
+                self.traces[side], packed, self.skeleton, exact, self.weights[side]
             )
             self._fits[side] = found or {}
         return self._fits[side]

@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import cast
 
 import torch
 from torch import nn
 
 from workbench.checkpoint.arithmetic import plain_arithmetic
-from workbench.checkpoint.experts import takes_routes, with_readings
+from workbench.checkpoint.experts import holding, takes_routes, with_readings
 from workbench.checkpoint.lazy import LazyModel, is_linear
-from workbench.checkpoint.weights import CheckpointWeights, LiveWeights
+from workbench.checkpoint.weights import CheckpointWeights, LiveWeights, Weights
 from workbench.formats.interface import AS_STORED, Reading
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, row_count
@@ -26,7 +27,7 @@ from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, Record
 
 _OUTPUTS, _MOST_ROWS, _ENOUGH_ROWS = 128, 64, 16
-_MOST_EXPERTS = 32  # each is read again for every reading that is tried
+_MOST_EXPERTS = 32  # each is read once more for this
 Source = CheckpointWeights | LiveWeights
 Choice = dict[str, Reading]  # for each quantised weight of a module
 
@@ -63,9 +64,11 @@ def fit_readings(
     packed: Callable[[str], Source | None],
     skeleton: nn.Module,
     exact_model: Callable[[], LazyModel],
+    on_host: Weights,
 ) -> dict[str, Fit]:
+    """A linear's few rows come from `on_host`: to a device, its whole layer would be read."""
     fits, fused, lazy = {}, fused_parts(trace), cache(exact_model)
-    settled: dict[object, tuple[int, Fit]] = {}  # to try experts means to read them all again
+    settled: dict[object, tuple[int, Fit]] = {}  # to try experts means to read them again
     for name, module in skeleton.named_modules():
         weights = [f"{name}.{own}" for own, _ in module.named_parameters(recurse=False)]
         sources = {
@@ -80,7 +83,7 @@ def fit_readings(
             continue
         kind = tuple(str(reading) for choice in choices for reading in choice.values())
         if is_linear(module):
-            fits[name] = _of_a_linear(trace, lazy(), name, calls, choices)
+            fits[name] = _of_a_linear(trace, lazy(), on_host, name, calls, choices)
         elif kind in settled:
             fits[name] = replace(settled[kind][1], readings=choices[settled[kind][0]])
         elif found := _of_experts(trace, lazy(), name, calls[0], choices):
@@ -165,13 +168,14 @@ def _nearest(choices: list[Choice], outputs: list[torch.Tensor], actual: torch.T
 def _of_a_linear(
     trace: Trace,
     lazy: LazyModel,
+    on_host: Weights,
     name: str,
     calls: list[tuple[Record, Record]],
     choices: list[Choice],
 ) -> Fit:
     key, some, module = f"{name}.weight", slice(0, _OUTPUTS), lazy.model.get_submodule(name)
     straight = isinstance(module, nn.Linear)
-    weight = lazy.weights.read(key, some) if straight else lazy.weights.read(key).T[some]
+    weight = on_host.read(key, some) if straight else on_host.read(key).T[some]
     weight = weight.cpu().float()
     bias = 0 if module.bias is None else module.bias[some].cpu()  # type: ignore[index]
     inputs, actual = [], []
@@ -211,26 +215,55 @@ def _of_experts(
     actual, forward = as_rows(trace.whole(made), made).float(), module.forward
     rows = _usable(trace, made, actual)
     mixes = any(r.inputs and r.inputs.mixes_rows for choice in choices for r in choice.values())
-    if takes_routes(module) and len(args) == 3:
+    if is_routed := takes_routes(module) and len(args) == 3:
         args = [x.flatten(0, -2) for x in args]  # a serving engine's have a batch axis
         if len(args[1].unique()) > _MOST_EXPERTS and not mixes:
             few = rows[: max(_MOST_EXPERTS // args[1].shape[1], 1)]
             args = [x[few] for x in args]
             actual, rows = actual[few], torch.arange(len(few))
 
-    def under_each(*args: torch.Tensor) -> list[torch.Tensor]:
-        each = (
-            {key.rpartition(".")[2]: reading for key, reading in choice.items()}
-            for choice in choices
-        )
-        outputs = (with_readings(forward, module._parameters, ways, *args) for ways in each)  # type: ignore[arg-type]
-        return [output.cpu().reshape(actual.shape)[rows] for output in outputs]
+    def under_each(*args: torch.Tensor) -> torch.Tensor:
+        roundings: dict[object, _Rounding] = {}
+        outputs, weights = [], cast(dict[str, torch.Tensor], module._parameters)
+        with holding(weights[key.rpartition(".")[2]] for key in choices[0]):
+            for choice in choices:
+                ways = {key.rpartition(".")[2]: reading for key, reading in choice.items()}
+                for own, way in ways.items():
+                    if way.weights:
+                        again = roundings.setdefault((own, way.weights), _Rounding(way.weights))
+                        ways[own] = replace(way, weights=again)
+                outputs.append(with_readings(forward, weights, ways, *args))
+        return torch.stack(outputs)
 
-    module.forward = under_each
+    def expert_by_expert(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        total = x.new_zeros((len(choices), *x.shape))
+        for expert in ids.unique().tolist():
+            tokens, routes = (ids == expert).nonzero().T
+            own = (x[tokens], ids[tokens, routes, None], shares[tokens, routes, None])
+            total.index_add_(1, tokens, under_each(*own))
+        return total
+
+    module.forward = expert_by_expert if is_routed else under_each
     try:
         with plain_arithmetic(lazy.device):
-            return _nearest(choices, module(*args), actual[rows])
+            outputs = [output.reshape(actual.shape)[rows] for output in module(*args).cpu()]
+            return _nearest(choices, outputs, actual[rows])
     except (TypeError, RuntimeError):  # the engine's experts take other arguments than the model's
         return None
     finally:
         module.forward = forward
+
+
+class _Rounding:
+    """Many readings round a weight in the same way, so the latest result is kept."""
+
+    def __init__(self, way: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._way = way
+        self._latest: tuple[object, torch.Tensor, torch.Tensor] | None = None
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        whole = weight if weight._base is None else weight._base
+        place = (id(whole), weight.storage_offset(), weight.shape, weight.stride())
+        if self._latest is None or self._latest[0] != place:
+            self._latest = (place, whole, self._way(weight))  # while it is held, its id is its own
+        return self._latest[2]

@@ -41,7 +41,7 @@ def results_of(
             results[name] = ModuleResult(Reason.LEFT_OUT)
         elif name in errors and (reasons := list(_reasons(replay, errors[name]))):
             reasons += [given[name]] if name in given else []
-            results[name] = errors[name].result(min(reasons, key=lambda reason: reason.value))
+            results[name] = errors[name].result(min(reasons, key=list(Reason).index))
     return results
 
 

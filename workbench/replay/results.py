@@ -13,8 +13,12 @@ from workbench.trace.schema import enclosing
 State = Literal["clean", "faulty", "unjudged"]
 
 
-class Reason(Enum):
+class Reason(str, Enum):
     """Where several apply to a module, the one that is listed first is given."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, *_: object) -> str:
+        return name.lower()
 
     # The module could not be judged.
     NO_REPLAY = auto()
