@@ -61,8 +61,9 @@ def write_random_gptq(folder: Path, layers: int, shape: dict[str, int]) -> None:
 
 
 def write_random_fp8_moe(folder: Path) -> None:
-    """One MoE layer of DeepSeek-V3, whose shape is that config's default, in block FP8: 12 GB."""
-    config = DeepseekV3Config(num_hidden_layers=1, first_k_dense_replace=0, vocab_size=32768)
+    """One MoE layer of DeepSeek-V3, whose shape is that config's default, in block FP8: 12 GB,
+    and 3.7 GB for the embedding and the head."""
+    config = DeepseekV3Config(num_hidden_layers=1, first_k_dense_replace=0)
     config.quantization_config = {"quant_method": "fp8", "weight_block_size": [_GROUP, _GROUP]}
     config.save_pretrained(folder)
     pool = (64 * torch.randn(2**27 + 2**16)).to(torch.float8_e4m3fn)

@@ -102,6 +102,25 @@ def test_a_weight_that_no_token_used_is_still_checked(tmp_path):
     assert (verdict.module, verdict.kind) == ("model.embed_tokens", "weights")
 
 
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_an_expert_that_no_token_used_is_checked_and_no_other_is_read_again(
+    tmp_path, monkeypatch, factor
+):
+    model, experts = tiny_model("qwen3_moe", num_experts=32), "model.layers.1.mlp.experts"
+    ask = {"prompts": [IDS[0][:3]], "new_tokens": 0}
+    first = stored(tmp_path, model, **ask)
+    (used,) = (first.whole(r) for r in first.records() if r.module == experts and r.is_choice)
+    unused = max(set(range(32)) - {*used.flatten().tolist()})
+    model.get_submodule(experts).down_proj.data[unused] *= factor
+    trace, reads, read = wb.capture(model, **ask), Counter(), Dequantised.read
+    monkeypatch.setattr(lazy, "_TILE", 1000)
+    monkeypatch.setattr(lazy, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(Dequantised, "read", lambda *a: reads.update(a[1:2]) or read(*a))
+    assert wb.audit(trace).verdict.module == (None if factor == 1 else experts)
+    counts = [n for name, n in reads.items() if "layers.0.mlp.experts" in name]
+    assert counts == [1] * 3 * 32
+
+
 def test_an_audit_does_not_pass_over_a_named_model(tmp_path, checkpoint):
     other = variant("llama")
     other.get_submodule(UP).weight.data *= 3

@@ -22,6 +22,8 @@ from workbench.trace.schema import SAFETENSORS_DTYPES
 # To open a file takes longer than to read a small weight. But the pages of a mapping that stays
 # open count as our memory, so it is opened anew after this much.
 _MAPPED_BYTES = 2**26
+# A norm or a scale that is kept would keep its mapping open, so such tensors are copied.
+_COPIED = 2**18  # elements
 
 
 @dataclass
@@ -59,7 +61,7 @@ class TensorFiles:
         file = handle.file
         tensor = file.get_tensor(name) if index is None else file.get_slice(name)[index]
         handle.read += tensor.nbytes
-        return tensor
+        return tensor.clone() if tensor.ndim < 3 and tensor.numel() <= _COPIED else tensor
 
 
 class HeldTensors:

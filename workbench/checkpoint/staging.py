@@ -15,8 +15,6 @@ from workbench.trace.schema import block_of
 
 _SMALL = 2**18  # elements. Such a tensor is read alone: a pass may want only a layer's norms.
 _LARGEST_LAYER = 2**31  # elements. Two layers are held at once; a larger one goes tile by tile.
-# A held scale would keep its file mapped, with every page of the weights that were read beside it.
-_COPIED = 2**18  # elements
 _HELD = 2**25  # elements, on the host. The rest of a larger block stays in the system's file cache.
 Block = tuple[str | None, int | None]
 Index = slice | tuple[slice, ...] | None
@@ -45,9 +43,7 @@ class HeldFiles:
         if name not in held or held[name][0] != version:
             if sum(x.numel() for _, x in list(held.values())) + math.prod(entry.shape) > _HELD:
                 return self._files.read(name, index)
-            whole = self._files.read(name)
-            is_small = whole.ndim == 2 and whole.numel() <= _COPIED  # never a stack of experts
-            held[name] = (version, whole.clone() if is_small else whole)
+            held[name] = (version, self._files.read(name))
         return held[name][1] if index is None else held[name][1][index]
 
 

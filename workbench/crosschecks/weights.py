@@ -30,7 +30,7 @@ def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: 
     weights, shape = reference.weights[side], reference.sources.shapes.get(name)
     if shape is None or not weights.has(name) or not hasattr(torch, recorded.dtype):
         return 0.0
-    taken = reference.shared.sketches.get(name) if reference.shared and side == "b" else None
+    taken = reference.shared.sketch(name) if reference.shared and side == "b" else None
     dtype, gap = getattr(torch, recorded.dtype), distance(recorded, taken) if taken else math.inf
     # A module that is kept in float32 may have been loaded in the side's own dtype first.
     for via in dict.fromkeys([dtype, getattr(torch, compute_dtype(reference.traces[side]))]):

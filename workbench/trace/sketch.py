@@ -30,9 +30,10 @@ def sketch_parts(
     parts: Iterable[torch.Tensor], shape: tuple[int, ...], buffer: bool = False
 ) -> Sketch:
     """The sketch of a weight that arrives as consecutive slices of its first axis."""
-    sketcher = Sketcher(shape)
+    sketcher, start = Sketcher(shape), 0
     for part in parts:
-        sketcher.add(part)
+        sketcher.add(part, start)
+        start += len(part) if part.ndim else 1
     return sketcher.sketch(buffer)
 
 
@@ -55,24 +56,27 @@ def project_piece(
 
 
 class Sketcher:
+    """Takes the slices of a weight's first axis in any order, each once."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, self._dtype = shape, ""
         # With few rows, all projections would rest on the same few numbers: use one long column.
         self._width = shape[-1] if math.prod(shape[:-1]) >= _FEWEST_ROWS else 1
-        self._sums: list[torch.Tensor] = []
-        self.rows = 0  # of the first axis, so far
+        self._values = torch.zeros(_PROJECTIONS, dtype=torch.float64, device="cpu")
 
-    def add(self, part: torch.Tensor) -> None:
+    def add(self, part: torch.Tensor, start: int) -> None:
         right, matrix = _right(self._width, part.device), part.reshape(-1, self._width)
-        for tile in [matrix] if part.dtype == torch.float32 else row_blocks(matrix, _TILE):
-            # Autocast leaves a call with `out` alone.
-            self._sums.append(torch.mv(tile.float(), right, out=right.new_empty(tile.shape[0])))
-        self._dtype, self.rows = dtype_name(part.dtype), self.rows + (len(part) if part.ndim else 1)
+        tiles = [matrix] if part.dtype == torch.float32 else row_blocks(matrix, _TILE)
+        sums = right.new_empty(matrix.shape[0])  # at once, or the heap could not reuse the tiles
+        for tile, out in zip(tiles, sums.split([tile.shape[0] for tile in tiles])):
+            torch.mv(tile.float(), right, out=out)  # autocast leaves a call with `out` alone
+        left = _left(math.prod(self._shape) // self._width)
+        first = start * math.prod(self._shape[1:]) // self._width
+        self._values += torch.mv(left[:, first : first + len(sums)], sums.cpu().double())
+        self._dtype = dtype_name(part.dtype)
 
     def sketch(self, buffer: bool = False) -> Sketch:
-        sums = self._sums
-        rows = (sums[0] if len(sums) == 1 else torch.cat(sums)).cpu().double()
-        values = tuple(torch.mv(_left(rows.shape[0]), rows).tolist())
+        values = tuple(self._values.tolist())
         finite = all(map(math.isfinite, values))
         return Sketch(self._dtype, self._shape, values if finite else None, buffer)
 
