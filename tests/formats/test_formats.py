@@ -424,7 +424,7 @@ def test_a_weight_that_is_made_in_parts_has_every_value_and_its_own_scale(monkey
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)
     scales = torch.rand(6, 3)
     spread = scales.repeat_interleave(3, 0).repeat_interleave(6, 1)[:16, :16]
-    monkeypatch.setattr("workbench.formats.numbers._CACHED", 2 * 16)
+    monkeypatch.setattr("workbench.formats.numbers.CACHED", 2 * 16)
     weight = Scaled(E4M3, codes[first:], scales, (3, 6), first).weight()
     expected = (codes.float() * spread)[first:]
     torch.testing.assert_close(weight, expected, rtol=0, atol=0, equal_nan=True)
@@ -433,5 +433,5 @@ def test_a_weight_that_is_made_in_parts_has_every_value_and_its_own_scale(monkey
 def test_blocks_are_rounded_again_whole_however_the_weight_is_cut(monkeypatch):
     weight, again = torch.randn(50, 40), with_block_scales([], (16, 16))[0].weights
     whole = again(weight)
-    monkeypatch.setattr("workbench.formats.numbers._CACHED", 20 * 40)
+    monkeypatch.setattr("workbench.formats.numbers.CACHED", 20 * 40)
     assert torch.equal(again(weight), whole) and not torch.equal(whole, weight)

@@ -30,7 +30,7 @@ from workbench.formats.interface import (
     Tile,
     suffixed,
 )
-from workbench.formats.numbers import by_rows
+from workbench.formats.numbers import CACHED
 
 PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
 PACKAGE = "gptqmodel"
@@ -213,13 +213,14 @@ class Packed:
     def weight(self) -> torch.Tensor:
         """`[outputs, inputs]` in float32, which holds each product exactly."""
         zeros, scales = self.zeros.contiguous(), self.scales.float().contiguous()
-
-        def values(inputs: slice) -> torch.Tensor:
-            groups = self.groups[inputs]
-            codes = self.codes[inputs] - zeros.index_select(0, groups)
-            return codes.float().mul_(scales.index_select(0, groups))
-
-        return by_rows(self.codes, values).T
+        if not self.codes.is_cpu:
+            return ((self.codes - zeros[self.groups]).float() * scales[self.groups]).T
+        # As `by_rows`, but in place, which is twice as fast for a tile that is multiplied at once.
+        weight = torch.empty_like(self.codes, dtype=torch.float32)
+        size = max(1, CACHED // zeros.shape[1])
+        for out, codes, groups in zip(*(x.split(size) for x in (weight, self.codes, self.groups))):
+            out.copy_(codes - zeros.index_select(0, groups)).mul_(scales.index_select(0, groups))
+        return weight.T
 
     def steps(self) -> torch.Tensor:
         return self.scales.float()[self.groups].T

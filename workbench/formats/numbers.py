@@ -10,7 +10,7 @@ import torch
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E8M0_BIAS = 127
-_CACHED = 2**18  # elements
+CACHED = 2**18  # elements
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def by_rows(
     """A float32 matrix of that shape, from its rows in multiples of `unit`. A CPU takes a few at a
     time, so that nothing but the result leaves its cache, or needs new pages.
     """
-    size = max(1, _CACHED // like.shape[1] // unit) * unit
+    size = max(1, CACHED // like.shape[1] // unit) * unit
     if not like.is_cpu or size >= len(like):
         return values(slice(0, len(like)))
     result = like.new_empty(like.shape, dtype=torch.float32)
