@@ -55,7 +55,7 @@ def answered(question: Question, device: torch.device | None) -> Investigation:
 
     case = answer(question, device)
     unloaded = [question.sides[name] for name, own in question.traces.items() if own.failed_to_load]
-    # Two sides with one checkpoint find the same errors in it.
+    # Each side has a check of its own settings, and both may find the same error in a checkpoint.
     if errors := [*dict.fromkeys(error for side in unloaded for error in checkpoint_errors(side))]:
         return dataclasses.replace(case, evidence=with_checkpoint_errors(case.evidence, errors))
     return followed_up(case, rejudge)

@@ -16,6 +16,7 @@ from benchmarks.tiny import tiny_model
 from tests.conftest import IDS, planted, save
 from workbench.metrics.divergence import relative_error
 from workbench.metrics.harm import is_looping
+from workbench.metrics.question import differing_causes, settings
 
 
 def overflowing(dtype):
@@ -130,6 +131,15 @@ def test_a_live_model_runs_again_under_the_autocast_of_its_caller():
     with torch.autocast("cpu", torch.bfloat16):
         result, culprit = planted("doubled_output")
         assert set(result.inside(culprit, "b").dtype) == {"bfloat16"}
+
+
+def test_autocast_is_a_setting_that_differs():
+    first = wb.capture(base("llama"), prompts=IDS, new_tokens=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        second = wb.capture(base("llama"), follow=first)
+    assert "autocast" not in first.manifest.effective
+    assert second.manifest.effective["autocast"] == "bfloat16"
+    assert differing_causes(settings(first, second)) == ["autocast"]
 
 
 def test_more_tokens_than_a_trace_has_are_refused():

@@ -40,10 +40,10 @@ from workbench.formats.registry import is_quantised
 from workbench.recorder.environment import describe_environment
 from workbench.recorder.facts import (
     describe_model,
+    effective_settings,
     main_dtype,
     model_config,
     sketch_model,
-    tf32_is_on,
     with_adapter,
 )
 from workbench.recorder.generation import generation_of
@@ -221,17 +221,12 @@ class TorchModel:
         modules = self.sink.marked(describe(self.model))
         packed = {name for name, m in self.model.named_modules() if is_quantised(m)}
         kernels = sorted({m.kernel for m in modules if m.name in packed and m.kernel})
-        devices = sorted({m.device for m in modules if m.device})
-        on_gpu = any(device.startswith("cuda") for device in devices)
-        effective = {
+        own = {
             "engine": self.config.engine,
-            "dtype": dtype_name(main_dtype(self.model)),
-            "attention": getattr(getattr(self.model, "config", None), "_attn_implementation", None),
             "kernel": ", ".join(kernels),
-            "device": ", ".join(devices),
             "tp": self.config.tp,
             "kv_cache_dtype": self.config.kv_cache_dtype or own_cache_dtype(self.model) or "auto",
             "compile": self.config.compiles and self.config.compile,
-            "tf32": "on" if on_gpu and tf32_is_on() else None,
         }
+        effective = {**effective_settings(self.model, modules), **own}
         return {"modules": modules, "effective": {k: str(v) for k, v in effective.items() if v}}

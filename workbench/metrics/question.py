@@ -95,7 +95,7 @@ def differing_causes(table: list[Setting]) -> list[str]:
         known = None not in (setting.a, setting.b)
         counts = {
             "asked": setting.name.startswith(_ASKED),
-            "in effect": known,
+            "in effect": known or setting.name == "autocast",  # it is noted only where it is on
             "model": setting.name == "adapter_digest"
             or (known and setting.name == "checkpoint_digest"),
             "environment": known and setting.name in _VERSIONS,

@@ -84,6 +84,7 @@ def process_group() -> tuple[int, int]:
 
 def effective_settings(model: nn.Module, modules: list[Module]) -> dict[str, str]:
     devices = sorted({m.device for m in modules if m.device})
+    kind = "cuda" if any("cuda" in device for device in devices) else "cpu"
     package = type(model).__module__.partition(".")[0]
     settings = {
         "engine": package if package in ENGINES else "torch",
@@ -93,7 +94,8 @@ def effective_settings(model: nn.Module, modules: list[Module]) -> dict[str, str
         "device": ", ".join(devices),
         "tp": process_group()[1],
         "kv_cache_dtype": own_cache_dtype(model),
-        "tf32": "on" if any("cuda" in device for device in devices) and tf32_is_on() else None,
+        "tf32": "on" if kind == "cuda" and tf32_is_on() else None,
+        "autocast": torch.is_autocast_enabled(kind) and dtype_name(torch.get_autocast_dtype(kind)),
     }
     return {key: str(value) for key, value in settings.items() if value}
 
