@@ -120,7 +120,9 @@ def fault_cases(seed: int) -> Iterator[Case]:
                     name = f"{fault.name}/{model}/{dtype}"
                     yield Case(name, model, build, fault.kind, fault.pattern, model in TRAINED)
     for model in ("llama", "qwen3"):
-        yield Case(f"doubled_bos/{model}", model, partial(_doubled_bos, model), "inputs", "doubled")
+        yield Case(
+            f"doubled_bos/{model}", model, partial(_doubled_bos, model), "inputs", ("doubled_bos",)
+        )
 
 
 def _healthy_side(model: str, dtype: str, attention: str | None, extra: str = "") -> Side:

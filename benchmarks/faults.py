@@ -91,7 +91,7 @@ def norm_left_unloaded(parts: Parts) -> None:
     parts["norm"].weight.fill_(1)
 
 
-@fault("weights", pattern=("nonfinite_weight",))
+@fault("weights", pattern=("damaged_weight", "nonfinite"))
 def nan_in_a_weight(parts: Parts) -> None:
     weight_of(parts["attention_out"])[2, 3] = torch.nan
 
@@ -370,7 +370,7 @@ def output_through_fp8(parts: Parts) -> None:
     change_output(parts["up"], lambda y: y.to(torch.float8_e5m2).to(y.dtype))
 
 
-@fault("precision", FP32, pattern=("dtype", "bfloat16"))
+@fault("precision", FP32, pattern=("slip", "rope_precision"))
 def rope_table_in_bfloat16(parts: Parts) -> None:
     table = parts["rope"].inv_freq
     table.copy_(table.bfloat16())

@@ -209,9 +209,8 @@ def test_other_token_ids_come_before_anything_else():
         wb.capture(base("llama"), prompts=[[1, 5, 6]]),
         wb.capture(broken, prompts=[[1, 1, 5, 6]]),
     )
-    verdict = wb.compare(a, b).verdict
-    assert (verdict.kind, verdict.position) == ("inputs", 1)
-    assert "doubled BOS" in verdict.summary
+    (found,) = wb.compare(a, b).findings[:1]
+    assert (found.kind, found.position, found.pattern) == ("inputs", 1, ("doubled_bos",))
 
 
 def test_without_weights_the_verdict_claims_less():

@@ -197,7 +197,7 @@ class ConfigFit:
         return Explanation(
             next((slip.kind for slip in slips), "arithmetic"),
             sentence + "; it takes these together" * (len(chosen) > 1),
-            ("config", *(one.value for one in found)),
+            ("config", *(x.value for x in found)) if found else ("slip", *(x.name for x in slips)),
             causes=tuple([one.key for one in found] + [slip.name for slip in slips]),
             is_at_fault=True if True in verdicts else False if False in verdicts else None,
         )

@@ -146,7 +146,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
         if finding.kind == "weights" and first.kind not in ("weights", "sharding", "quantization"):
             how = f"; {first.why[0].lower()}{first.why[1:]}" if first.why else ""
             how = how if first.kind != "precision" else ""
-            pattern = finding.pattern or (first.pattern if how else ())
+            pattern = (first.pattern if how else ()) or finding.pattern
             first = first.replace(kind="weights", why=f"{finding.why}{how}", pattern=pattern)
         both = (*first.places, first.place, *finding.places, finding.place)
         earliest = sorted(filter(None, both), key=lambda where: -where.order)

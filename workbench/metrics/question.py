@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import permutations
 
 import torch
 
@@ -178,7 +179,9 @@ def different_inputs(a: Trace, b: Trace) -> list[Finding]:
                 why = "The two were given different prompts"
             elif isinstance(x.prompt, list) and isinstance(x.prompt[0], dict):
                 why += _A_CHAT
-            return [Finding(side, None, "inputs", what, why, None, index, position, "prefill")]
+            finding = Finding(side, None, "inputs", what, why, None, index, position, "prefill")
+            is_doubled = any(p == (*q[:1], *q) for p, q in permutations((x.own_ids, y.own_ids)))
+            return [finding.replace(pattern=("doubled_bos",) * is_doubled)]
     if ours and theirs and len(ours) != len(theirs) and not any(is_served):
         return [Finding("b", None, "inputs", f"has {len(ours)} prompts and A has {len(theirs)}")]
     return []

@@ -57,17 +57,19 @@ def unsound_weights(trace: Trace, side: SideName) -> list[Finding]:
     found = []
     for name in trace.manifest.model.missing_weights:
         why = f"{name} is not in the checkpoint, so it was initialised at random"
-        found += weight_finding(trace, side, name, why, ("missing_weight",))
+        found += weight_finding(trace, side, name, why, ("damaged_weight", "missing"))
     for name, sketch in trace.manifest.weights.items():
         if sketch.values is None and not sketch.buffer:
             found += weight_finding(
-                trace, side, name, f"{name} holds inf or NaN", ("nonfinite_weight",)
+                trace, side, name, f"{name} holds inf or NaN", ("damaged_weight", "nonfinite")
             )
     return found
 
 
 def damage_finding(trace: Trace, side: SideName, weight: str, damage: Damage) -> list[Finding]:
-    found = weight_finding(trace, side, weight, f"{weight} {damage.what}")
+    found = weight_finding(
+        trace, side, weight, f"{weight} {damage.what}", ("damaged_weight", damage.kind)
+    )
     return [finding.replace(damage=damage.size) for finding in found]
 
 
