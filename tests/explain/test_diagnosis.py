@@ -10,6 +10,7 @@ import torch
 import workbench as wb
 from benchmarks.cases import is_explained
 from benchmarks.faults import FAULTS
+from benchmarks.kinds import twin
 from benchmarks.models import base, prompts, variant
 from benchmarks.parts import change_output
 from benchmarks.tiny import tiny_model
@@ -140,6 +141,32 @@ def test_autocast_is_a_setting_that_differs():
     assert "autocast" not in first.manifest.effective
     assert second.manifest.effective["autocast"] == "bfloat16"
     assert differing_causes(settings(first, second)) == ["autocast"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("weights", "autocast"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16)]
+)
+@pytest.mark.parametrize("culprit", [None, "model.layers.1.self_attn.o_proj"])
+def test_a_forward_under_autocast_is_judged_in_that_dtype(weights, autocast, culprit):
+    """Most of this model's leaves are norms, routers and experts, which keep their own."""
+    model = tiny_model("qwen3_moe")
+    side = twin(model, weights)
+    side.forward = torch.autocast("cpu", autocast)(side.forward)
+    if culprit:
+        change_output(side.get_submodule(culprit), lambda y: 1.05 * y)
+    result = wb.compare(model, side, prompts=IDS, new_tokens=2)
+    assert (result.verdict.status == "agree", result.verdict.module) == (not culprit, culprit), (
+        result
+    )
+
+
+def test_autocast_in_one_linear_alone_is_a_fault():
+    side, name = variant("llama"), "model.layers.1.mlp.up_proj"
+    inner = torch.autocast("cpu", torch.bfloat16)(side.get_submodule(name).forward)
+    side.get_submodule(name).forward = inner
+    verdict = wb.compare(base("llama"), side, prompts=IDS, new_tokens=0).verdict
+    assert (verdict.module, verdict.kind) == (name, "precision")
 
 
 def test_more_tokens_than_a_trace_has_are_refused():

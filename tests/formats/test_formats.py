@@ -419,6 +419,17 @@ def test_one_damaged_row_deep_in_a_block_is_no_fold(tmp_path):
     assert blamed(wb.compare(model, loaded(tmp_path), **ASK)) == ("b", name, "quantization")
 
 
+@slow
+def test_fp8_experts_that_are_all_a_little_too_large_do_not_agree(tmp_path):
+    """No token is past the floor of quantised experts."""
+    formats.write(twin(original("qwen3_moe"), torch.bfloat16), tmp_path, "fp8-block")
+    side = loaded(tmp_path)
+    assert wb.audit(side, **ASK).verdict.status == "agree"
+    change_output(side.get_submodule(EXPERTS), lambda y: 1.04 * y)
+    verdict = wb.audit(side, **ASK).verdict
+    assert verdict.status != "agree" and verdict.module == EXPERTS
+
+
 @pytest.mark.parametrize("first", [0, 5])
 def test_a_weight_that_is_made_in_parts_has_every_value_and_its_own_scale(monkeypatch, first):
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)

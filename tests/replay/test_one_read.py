@@ -88,7 +88,9 @@ def test_reads_do_not_grow_with_steps_experts_or_faults(tmp_path, monkeypatch, f
     once = 2 if verb == "audit" else 1  # the audit's float32 run is a side of its own
     large = {n: count for n, count in reads.items() if "proj" in n or "experts" in n or "head" in n}
     assert len(large) > 20
-    assert all(n <= once + bool(wrong and ".1." in name) for name, n in large.items()), large
+    for name, count in large.items():
+        # Between two dtypes, experts are read for each side: a token may not have reached them.
+        assert count <= (2 if "experts" in name else once) + bool(wrong and ".1." in name), name
 
 
 def test_a_fault_in_one_late_step_is_found(tmp_path):

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from workbench.checkpoint.experts import is_experts
 from workbench.checkpoint.lazy import is_lookup, tiles
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, unit_roundoff
@@ -23,7 +24,7 @@ from workbench.metrics.weights import (
 )
 from workbench.reference.model import Reference
 from workbench.trace.schema import Sketch, block_of
-from workbench.trace.sketch import sketch_parts
+from workbench.trace.sketch import Sketcher, sketch_parts
 
 
 def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: Sketch) -> float:
@@ -31,13 +32,39 @@ def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: 
     if shape is None or not weights.has(name) or not hasattr(torch, recorded.dtype):
         return 0.0
     taken = reference.shared.sketch(name) if reference.shared and side == "b" else None
-    dtype, gap = getattr(torch, recorded.dtype), distance(recorded, taken) if taken else math.inf
-    # A module that is kept in float32 may have been loaded in the side's own dtype first.
-    for via in dict.fromkeys([dtype, getattr(torch, compute_dtype(reference.traces[side]))]):
+    gap, ran_in = distance(recorded, taken) if taken else math.inf, reference.traces[side]
+    # A module that is kept in float32 may have been loaded in the side's own dtype first. And
+    # float16 has more bits than bfloat16, so to pass through it is no loss.
+    vias = [recorded.dtype, compute_dtype(ran_in), *["float16"] * (recorded.dtype == "bfloat16")]
+    for via in dict.fromkeys(vias):
         if gap > t.SAME_SKETCH:
-            parts = (weights.read(name, rows).to(via).to(dtype) for rows in tiles(shape))
-            gap = min(gap, distance(recorded, sketch_parts(parts, shape)))
+            gap = min(gap, distance(recorded, _sketch(reference, side, name, via, recorded.dtype)))
     return gap
+
+
+def _sketch(reference: Reference, side: SideName, name: str, via: str, dtype: str) -> Sketch:
+    """Of the weight, cast to `via` and then to `dtype`. One read serves the other side too."""
+    source, known = reference.weights[side].source(name), reference.sketches
+    if (source, name, via, dtype) not in known:
+        shape, theirs = reference.sources.shapes[name], reference.traces[other_side(side)]
+        other = theirs.manifest.weights.get(name)
+        casts = {(via, dtype)} | ({(other.dtype,) * 2} if other and side == "a" else set())
+        each = {cast: Sketcher(shape) for cast in casts if hasattr(torch, cast[0])}
+        for rows in tiles(shape):
+            part = reference.weights[side].read(name, rows)
+            for (first, last), sketcher in each.items():
+                sketcher.add(
+                    part.to(getattr(torch, first)).to(getattr(torch, last)), rows.start or 0
+                )
+        known |= {(source, name, *cast): sketcher.sketch() for cast, sketcher in each.items()}
+    return known[source, name, via, dtype]
+
+
+def _is_only_cast(reference: Reference, side: SideName, name: str) -> bool:
+    """Whether the side is held against the very file that it loaded, where the weight is dense."""
+    files = reference.sources.files.get(side)
+    is_own = files is reference.sources.own(side, name) is reference.weights[side].source(name)
+    return files is not None and is_own and not files.is_packed(name)
 
 
 def _has_one_folded_in(reference: Reference, side: SideName, name: str, recorded: Sketch) -> bool:
@@ -49,26 +76,34 @@ def _has_one_folded_in(reference: Reference, side: SideName, name: str, recorded
 
 
 def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None]) -> list[Finding]:
-    """Only the weights of faulty modules, and those that the two sides disagree on, are read."""
+    """The weights of faulty modules are read, and those that the two sides may disagree on. Between
+    two dtypes a small difference looks like the cast, and the replay shows none in a row of an
+    embedding, or in an expert, that no token reached. So those are read too.
+    """
     trace = reference.traces[side]
     other = reference.traces["b" if side == "a" else "a"].manifest.weights
-    findings, settled = _fine_tune(reference, side, faulty)
+    (findings, settled), tables = _fine_tune(reference, side, faulty), _tables(reference)
     for name, recorded in trace.manifest.weights.items():
         at_fault = holder(trace, name) in faulty
         if name in settled and not (at_fault and reference.sources.training):
             continue
         change = reference.sources.changes.get(name)
         is_changed = change is not None and change.is_past_rounding
-        if not (at_fault or is_changed or name not in other or may_differ(recorded, other[name])):
+        is_cast = name in reference.sources.shapes and _is_only_cast(reference, side, name)
+        is_open = name not in other or may_differ(recorded, other[name])
+        if is_cast and (name in tables or is_experts(name.rpartition(".")[0])):
+            is_open = is_open or recorded.dtype != other[name].dtype
+        if not (at_fault or is_changed or is_open):
             continue
         if trace.is_translated and not at_fault:
             continue  # a port may fold one weight into another
         if recorded.shape != reference.sources.shapes.get(name) and not at_fault:
             continue  # padded or laid out otherwise, and judged by what it computes
         gap = gap_to_reference(reference, side, name, recorded)
-        # A weight that was cast twice on its way is off by a rounding, and no fault by itself.
+        # A weight that came by another way is off by a rounding, which is no fault by itself.
+        usual = t.SAME_SKETCH if at_fault or is_changed or is_cast else _rounding(recorded)
         lent = t.TWO_ROUNDINGS * reference.lent_roundoff(side)
-        if gap > max(t.SAME_SKETCH if at_fault or is_changed else _rounding(recorded), lent):
+        if gap > max(usual, lent):
             is_judged = holder(trace, name) in trace.sites and not at_fault
             if not (is_judged and _has_one_folded_in(reference, side, name, recorded)):
                 findings += _differs(reference, side, name, gap)

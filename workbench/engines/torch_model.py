@@ -177,8 +177,9 @@ class TorchModel:
                     passes.run(generator, None if plain or task.watch else as_the_user)
             finally:
                 self.where = passes.where
-            if any(is_quantised(module) for module in self.model.modules()):
-                spool.note(**self._what_ran())  # some kernels decide what to run at first use
+            # Some kernels decide what to run at first use, and a forward may switch autocast on.
+            if self.sink.autocast or any(map(is_quantised, self.model.modules())):
+                spool.note(**self._what_ran())
 
     def _ran_compiled(
         self, task: Task, passes: Passes, generator: Generator, detail: Detail
@@ -228,5 +229,5 @@ class TorchModel:
             "kv_cache_dtype": self.config.kv_cache_dtype or own_cache_dtype(self.model) or "auto",
             "compile": self.config.compiles and self.config.compile,
         }
-        effective = {**effective_settings(self.model, modules), **own}
+        effective = {**effective_settings(self.model, modules, self.sink.autocast), **own}
         return {"modules": modules, "effective": {k: str(v) for k, v in effective.items() if v}}

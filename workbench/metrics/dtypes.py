@@ -11,7 +11,7 @@ import torch
 
 from workbench.metrics import tolerances as t
 from workbench.trace.reader import Trace
-from workbench.trace.schema import OPERANDS, SUMS, without_adapters
+from workbench.trace.schema import OPERANDS, SUMS, Record, without_adapters
 
 _TF32 = 2**-11  # its unit roundoff
 _COMPUTE_DTYPES: WeakKeyDictionary[Trace, str] = WeakKeyDictionary()
@@ -41,14 +41,25 @@ def narrowest_dtype(tensors: Iterable[torch.Tensor]) -> str:
     return next(iter(fitting), "float32")
 
 
+def _commonest(records: Iterable[Record]) -> str | None:
+    return next((dtype for dtype, _ in Counter(r.ran_in for r in records).most_common(1)), None)
+
+
 def compute_dtype(trace: Trace) -> str:
-    """What most leaves really returned, which under autocast is not what the weights are."""
+    """What most leaves really returned, which need not be what the weights are. Under autocast the
+    norms and routers may be the majority, and the linears are what counts.
+    """
     if trace not in _COMPUTE_DTYPES:  # it is asked for once a weight
+        effective, weights = trace.manifest.effective, trace.manifest.weights
         leaves = (name for name in without_adapters(trace.sites) if trace.modules[name].leaf)
-        firsts = (trace.sites[name][0] for name in leaves)
-        counts = Counter(record.ran_in for record in firsts if record.is_float)
-        declared = trace.manifest.effective.get("dtype", "float32")
-        _COMPUTE_DTYPES[trace] = counts.most_common(1)[0][0] if counts else declared
+        firsts = [record for name in leaves if (record := trace.sites[name][0]).is_float]
+        own = ((record, weights.get(f"{record.module}.weight")) for record in firsts)
+        linears = [record for record, weight in own if weight and len(weight.shape) == 2]
+        declared, autocast = effective.get("dtype", "float32"), effective.get("autocast")
+        if autocast and _commonest(linears) == autocast:
+            _COMPUTE_DTYPES[trace] = max(autocast, declared, key=unit_roundoff)
+        else:
+            _COMPUTE_DTYPES[trace] = _commonest(firsts) or declared
     return _COMPUTE_DTYPES[trace]
 
 

@@ -21,6 +21,9 @@ def evident_faults(seen: Observation, has_module: bool) -> list[Finding]:
     found = different_adapters(seen.a, seen.b, has_module)
     for side, trace in seen.traces.items():
         found += lost_text(trace, side) + unsound_weights(trace, side)
+    if seen.is_audit:  # the reference has no sketches, and may have met the same inf or NaN
+        births = {finding.module for finding in seen.nonfinite["a"].findings}
+        found += [f.replace(side="a") for f in found if f.kind == "weights" and f.module in births]
     return found + (different_inputs(seen.a, seen.b) or different_pixels(seen.a, seen.b))
 
 

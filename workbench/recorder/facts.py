@@ -82,9 +82,10 @@ def process_group() -> tuple[int, int]:
     return (group.get_rank(), group.get_world_size()) if joined else (0, 1)
 
 
-def effective_settings(model: nn.Module, modules: list[Module]) -> dict[str, str]:
+def effective_settings(
+    model: nn.Module, modules: list[Module], autocast: str | None
+) -> dict[str, str]:
     devices = sorted({m.device for m in modules if m.device})
-    kind = "cuda" if any("cuda" in device for device in devices) else "cpu"
     package = type(model).__module__.partition(".")[0]
     settings = {
         "engine": package if package in ENGINES else "torch",
@@ -94,8 +95,8 @@ def effective_settings(model: nn.Module, modules: list[Module]) -> dict[str, str
         "device": ", ".join(devices),
         "tp": process_group()[1],
         "kv_cache_dtype": own_cache_dtype(model),
-        "tf32": "on" if kind == "cuda" and tf32_is_on() else None,
-        "autocast": torch.is_autocast_enabled(kind) and dtype_name(torch.get_autocast_dtype(kind)),
+        "tf32": "on" if any("cuda" in device for device in devices) and tf32_is_on() else None,
+        "autocast": autocast,
     }
     return {key: str(value) for key, value in settings.items() if value}
 

@@ -111,6 +111,10 @@ class Recorder:
         """The innermost module that has been entered and not left."""
         return self._stack[-1].name if self._stack else None
 
+    @property
+    def autocast(self) -> str | None:
+        return self._sink.autocast
+
     def begin(self, step: Step, run: int = 0) -> None:
         if run != self._run:
             self._stored.clear()

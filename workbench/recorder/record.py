@@ -86,7 +86,7 @@ def _gaps(tap: Tap) -> list[str]:
 
 def _summary(model: nn.Module, tap: Tap, tokenizer: Tokenizer | None) -> dict[str, object]:
     modules, sequences = describe(tap.root), tap.calls.ledger.sequences(tokenizer)
-    effective = effective_settings(model, modules)
+    effective = effective_settings(model, modules, tap.recorder.autocast)
     partial = [f"partial: {gap}" for gap in _gaps(tap)]
     return {
         "modules": modules,

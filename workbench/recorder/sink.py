@@ -95,6 +95,7 @@ class Sink:
         self._keeps_all, self._order, self._held = not filters, 0, 0
         self.is_selective = bool(filters) or level == "logits"
         self.decoding = False
+        self.autocast: str | None = None  # its dtype, once it was on at any hook
         spool.before_flush = self._settle
 
     def _selects(self, name: str) -> bool:
@@ -208,6 +209,8 @@ class Sink:
 
     def _plan(self, tensor: torch.Tensor, site: Site) -> Plan | None:
         module, call, io, slot, parent, stream, axes, shard = site
+        if torch.is_autocast_enabled(kind := "cuda" if tensor.is_cuda else "cpu"):
+            self.autocast = dtype_name(torch.get_autocast_dtype(kind))
         grid, window = self._windows[stream] if stream else ((), None)
         untold = window == (0, 0) or (not axes and self._level == "fingerprint")
         is_pixels = (module, io, stream) == (ROOT, "in", None) and self._level == "full"

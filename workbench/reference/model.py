@@ -43,7 +43,7 @@ from workbench.reference.shared_read import SharedRead
 from workbench.reference.sources import Chosen, Sources
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
-from workbench.trace.schema import BASE_LAYER, PRIMARY, ROOT
+from workbench.trace.schema import BASE_LAYER, PRIMARY, ROOT, Sketch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig as ModelConfig
@@ -109,6 +109,7 @@ class Reference:
         self.own_code: list[str] = []  # and the modules for which it does
         self._staged: dict[tuple[object, torch.device], Weights] = {}
         self.factors: dict[SideName, dict[str, Factors]] = {}  # `dense_counterpart` keeps them here
+        self.sketches: dict[tuple[object, str, str, str], Sketch] = {}  # and `wrong_weights` these
         self._misfits: dict[tuple[SideName, str], str | None] = {}
         self._fits: dict[SideName, dict[str, Fit]] = {}
         # The checkpoint's config, and the same with A's overrides. A live module brings its own.

@@ -135,8 +135,12 @@ class SystematicTest:
     def _applies(self, name: str) -> bool:
         """A plain leaf's worst token is already held to as little as this test could prove."""
         replay, module = self._replay, self._replay.modules.get(name)
-        if module is None or name in replay.reference.fits(replay.side):
+        if module is None:
             return False
+        if fit := replay.reference.fits(replay.side).get(name):
+            # Where a kernel rounds otherwise, the reference's rounding looks like a loss of gain.
+            loss = t.CLEARLY * fit.noise[0] ** 2
+            return is_experts(name) and loss < t.SYSTEMATIC_SLOPE * replay.measure.u
         if is_linear(module):
             return module._parameters.get("bias") is not None
         facts = replay.trace.modules[name]

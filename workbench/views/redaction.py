@@ -172,10 +172,16 @@ def _private_texts(traces: Collection[Trace], pastes: Iterable[str]) -> set[str]
     return {text for text in texts if not text.startswith("data:image/")}  # megabytes, never quoted
 
 
+def _may_name_tokens(finding: Finding) -> bool:
+    """A row of an embedding or of a head is a token, and a fault shows where a prompt has it."""
+    is_outside = finding.kind == "weights" and finding.module and finding.layer is None
+    return finding.kind == "inputs" or bool(is_outside)
+
+
 def _without_messages(comparison: Comparison, quotations: Quotations) -> Comparison:
     """The verdict's sentences are made from this, so they quote no error and no token either."""
     seen, evidence = comparison.seen, comparison.evidence
-    findings = [f.replace(why=None) if f.kind == "inputs" else f for f in evidence.findings]
+    findings = [f.replace(why=None) if _may_name_tokens(f) else f for f in evidence.findings]
     gaps = [replace(gap, why=without_errors(gap.why, True)) for gap in evidence.gaps]
     evidence = replace(
         evidence,
