@@ -96,7 +96,11 @@ def test_a_field_or_a_column_that_is_added_later_stays_out(result, monkeypatch, 
 
     row = Comparison._row
     monkeypatch.setattr(Comparison, "_row", lambda *given: {**row(*given), "word": "quokka"})
-    amended(result, monkeypatch, {"gaps": [Later("it", "is new", "Wait.", quoted="quokka")]})
+    amended(
+        result,
+        monkeypatch,
+        {"gaps": [Later(Code.UNRECORDED, "it", "is new", "Wait.", quoted="quokka")]},
+    )
     with pytest.raises(TypeError, match="Later is not listed"):
         result._redacted()
     monkeypatch.setitem(redaction._LISTED, Later, redaction._LISTED[Gap])
