@@ -250,7 +250,7 @@ def one_module_compiled(dtype: Any) -> Built:
     return asked(a, b)
 
 
-@both(GAP)
+@both(GAP, (Code.OTHER_WITHOUT_HOOKS,))
 def wrong_only_without_hooks(dtype: Any) -> Built:
     a, b = pair(dtype)
     linear = b.get_submodule(MLP).down_proj

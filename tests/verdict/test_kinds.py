@@ -35,6 +35,7 @@ def test_a_case_gets_its_verdict(case):
         ("decode_collapses_after_a_long_prompt", "in the decode of prompt 0"),
         ("unreplayable_and_wrong", ATTENTION),
         ("other_generation_settings", "no_repeat_ngram_size"),
+        ("one_module_miscompiled", "`compile`"),
         ("spaces_dropped", "drops the spaces"),
         ("a_digit_dropped", "drops '4'"),
     ],

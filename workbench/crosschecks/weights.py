@@ -32,10 +32,10 @@ def gap_to_reference(reference: Reference, side: SideName, name: str, recorded: 
     if shape is None or not weights.has(name) or not hasattr(torch, recorded.dtype):
         return 0.0
     taken = reference.shared.sketch(name) if reference.shared and side == "b" else None
-    gap, ran_in = distance(recorded, taken) if taken else math.inf, reference.traces[side]
+    gap, trace = distance(recorded, taken) if taken else math.inf, reference.traces[side]
     # A module that is kept in float32 may have been loaded in the side's own dtype first. And
     # float16 has more bits than bfloat16, so to pass through it is no loss.
-    vias = [recorded.dtype, compute_dtype(ran_in), *["float16"] * (recorded.dtype == "bfloat16")]
+    vias = [recorded.dtype, compute_dtype(trace), *["float16"] * (recorded.dtype == "bfloat16")]
     for via in dict.fromkeys(vias):
         if gap > t.SAME_SKETCH:
             gap = min(gap, distance(recorded, _sketch(reference, side, name, via, recorded.dtype)))
@@ -81,8 +81,9 @@ def wrong_weights(reference: Reference, side: SideName, faulty: set[str | None])
     embedding, or in an expert, that no token reached. So those are read too.
     """
     trace = reference.traces[side]
-    other = reference.traces["b" if side == "a" else "a"].manifest.weights
-    (findings, settled), tables = _fine_tune(reference, side, faulty), _tables(reference)
+    other = reference.traces[other_side(side)].manifest.weights
+    tables = _tables(reference)
+    findings, settled = _fine_tune(reference, side, faulty, tables)
     for name, recorded in trace.manifest.weights.items():
         at_fault = holder(trace, name) in faulty
         if name in settled and not (at_fault and reference.sources.training):
@@ -129,14 +130,14 @@ def _differs(reference: Reference, side: SideName, name: str, gap: float) -> lis
 
 
 def _fine_tune(
-    reference: Reference, side: SideName, faulty: set[str | None]
+    reference: Reference, side: SideName, faulty: set[str | None], tables: set[str]
 ) -> tuple[list[Finding], set[str]]:
     """If the sides are a model and its fine-tune: the findings, and the weights that they cover."""
     sources, traces = reference.sources, reference.traces
     if training := sources.training:
         changes = sources.changes
         changed = sources.changed_side(min(changes, key=lambda n: math.prod(sources.shapes[n])))
-        found = fine_tune_findings(traces, changed, changes, training, _tables(reference))
+        found = fine_tune_findings(traces, changed, changes, training, tables)
         return [finding for finding in found if finding.side == side], set(changes)
     # A saved trace whose weights are not at hand was replayed on the other side's. Modules that the
     # replay cleared, as it does those of a convention, are no sign of training.
