@@ -430,6 +430,27 @@ def test_fp8_experts_that_are_all_a_little_too_large_do_not_agree(tmp_path):
     assert verdict.status != "agree" and verdict.module == EXPERTS
 
 
+@slow
+@pytest.mark.parametrize("name", ["awq", "fp8-channel"])
+def test_a_quantised_linear_that_is_a_little_too_large_does_not_agree(name):
+    """No token is past the floor of a quantised linear."""
+    case = kernel_off(name, 0.02)
+    verdict = wb.compare(case.a, case.b, **ASK).verdict
+    assert verdict.status != "agree" and verdict.module == DOWN
+
+
+@slow
+def test_a_wrong_scale_in_one_block_of_experts_does_not_agree(tmp_path):
+    model = twin(original("qwen3_moe", hidden_size=384), torch.bfloat16)
+    formats.write(model, tmp_path, "fp8-block")
+    side = loaded(tmp_path)
+    assert wb.audit(side, **ASK).verdict.status == "agree"
+    gains = torch.where(torch.arange(384) >= 256, 1.03, 1).bfloat16()
+    change_output(side.get_submodule(EXPERTS), lambda y: gains * y)
+    verdict = wb.audit(side, **ASK).verdict
+    assert verdict.status != "agree" and verdict.module == EXPERTS
+
+
 @pytest.mark.parametrize("first", [0, 5])
 def test_a_weight_that_is_made_in_parts_has_every_value_and_its_own_scale(monkeypatch, first):
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16)

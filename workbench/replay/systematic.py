@@ -2,8 +2,9 @@
 
 Rounding scatters, and a wrong parameter points one way. So a module's error is regressed on the
 directions in which a mistake would move its output: the output itself, its bias, each expert's
-part, and the derivative by each of its knobs. In compiled code, the last term that was added to the
-residual stream is one too. What counts is the slope less its uncertainty.
+part, one block of output channels, and the derivative by each of its knobs. In compiled code, the
+last term that was added to the residual stream is one too. What counts is the slope less its
+uncertainty.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from functools import cached_property
 from heapq import nlargest
 from itertools import chain, pairwise
 from operator import itemgetter
-from typing import cast
 
 import torch
 
@@ -38,6 +38,7 @@ from workbench.trace.schema import ROOT, is_block
 _STEPS = 48  # of the trace, the first
 _PARTS = 4  # of a token's features. Heads round apart, so each part is a draw of its own.
 _MOST_TERMS = 4  # of the residual stream that are tried, at a run each
+_BLOCK = 128  # output channels: a kernel's usual tile, and what shares a scale in block FP8
 _TURN = 2**-6  # small enough to be linear, and large beside float32's rounding
 
 
@@ -120,6 +121,16 @@ class _Suspect:
             yield Measured(one.record, "systematic", errors, float(errors.max()))
 
 
+def _worst_block(errors: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """The output, with only the block of channels in which a gain explains most of the error."""
+    along, energy = (
+        torch.stack([block.sum() for block in (x * output).sum(0).split(_BLOCK)])
+        for x in (errors, output)
+    )
+    worst = (along.square() / energy).nan_to_num().argmax()
+    return output * (torch.arange(output.shape[1]) // _BLOCK == worst)
+
+
 def _rms(rows: torch.Tensor) -> float:
     return float(rows.square().sum(1).mean().sqrt())
 
@@ -139,11 +150,10 @@ class SystematicTest:
             return False
         if fit := replay.reference.fits(replay.side).get(name):
             # Where a kernel rounds otherwise, the reference's rounding looks like a loss of gain.
-            loss = t.CLEARLY * fit.noise[0] ** 2
-            return is_experts(name) and loss < t.SYSTEMATIC_SLOPE * replay.measure.u
-        if is_linear(module):
-            return module._parameters.get("bias") is not None
+            return t.CLEARLY * fit.noise[0] ** 2 < t.SYSTEMATIC_SLOPE * replay.measure.u
         facts = replay.trace.modules[name]
+        if is_linear(module):
+            return bool(facts.kernel) or module._parameters.get("bias") is not None
         is_rounded = bool(facts.kernel) and not has_exact_cache(replay.trace)
         return is_experts(name) or not (facts.leaf or is_rounded)
 
@@ -196,12 +206,13 @@ class SystematicTest:
         replay = self._replay
         for tensor in tensors:
             model = replay.model(torch.float32, replay.quick_attention).model
-            if is_linear(module := model.get_submodule(tensor.owner)):
-                bias = cast("torch.Tensor", module.bias).cpu()
-                if bias.shape == tensor.expected.shape[1:]:
-                    yield tensor, tensor.scaled(bias.expand_as(tensor.expected))
-                continue
-            yield tensor, (output := tensor.scaled(tensor.expected))
+            module, output = model.get_submodule(tensor.owner), tensor.scaled(tensor.expected)
+            bias = module.bias if is_linear(module) else None
+            if isinstance(bias, torch.Tensor) and bias.shape == output.shape[1:]:
+                yield tensor, tensor.scaled(bias.cpu().expand_as(output))
+            yield tensor, output
+            if is_tokenwise(module) and output.shape[1] > _BLOCK:
+                yield tensor, _worst_block(tensor.errors, output)
             yield from ((tensor, output * share[:, None]) for share in self._shares(tensor))
 
     def _shares(self, tensor: _Tensor) -> torch.Tensor:
