@@ -1,27 +1,80 @@
 """How near the tests come to each threshold. A plugin for pytest: `make thresholds`.
 
-As the package is imported, each comparison that names a threshold is rewritten to note its two
-sides. The table has the nearest value on each side of the threshold, in its own unit. Workers and
-commands run in other processes, and are left out.
+As the package is imported, its products and comparisons are rewritten. A product remembers which
+thresholds it is a multiple of, and a comparison notes the value of each at which it would turn.
+Workers and commands run in other processes, and are left out.
 """
 
 from __future__ import annotations
 
 import ast
 import math
+import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 import torch
 
-Value = TypeVar("Value")
-_ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-_NOTE = "_note_comparison"
-nearest: dict[str, list[float]] = {}  # value over bound: the most under 1, and the least over it
+Powers = dict[str, float]  # of each threshold that a value is a multiple of
+_OPERATORS = {ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"}
+_ORDERS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+nearest: dict[str, list[float]] = {}  # times the threshold: the most under 1, and the least over it
+_numbers: dict[int, tuple[object, Powers]] = {}  # by id; each is held, so that its id stays its own
+_seeds: dict[int, tuple[object, Powers]] = {}
+
+
+class _Count(int):
+    """Unlike a small int, it has an id of its own."""
+
+
+def seeded(name: str, value: Any) -> Any:
+    """An equal value that is known as this threshold."""
+    if isinstance(value, tuple):
+        return tuple(seeded(f"{name}[{n}]", one) for n, one in enumerate(value))
+    own = _Count(value) if isinstance(value, int) else float(repr(value))
+    _seeds[id(own)] = (own, {name: 1})
+    return own
+
+
+def _powers(value: object) -> Powers:
+    if isinstance(value, torch.Tensor):
+        return vars(value).get("powers", {})
+    return (_seeds.get(id(value)) or _numbers.get(id(value)) or (None, {}))[1]
+
+
+def _combined(left: object, right: object, sign: int) -> Powers:
+    ours, theirs = _powers(left), _powers(right)
+    both = {name: ours.get(name, 0) + sign * theirs.get(name, 0) for name in {*ours, *theirs}}
+    return {name: power for name, power in both.items() if power}
+
+
+def product(name: str, left: Any, right: Any) -> Any:
+    value = getattr(operator, name)(left, right)
+    if name == "pow":
+        powers = {own: power * right for own, power in _powers(left).items()}
+    else:
+        powers = _combined(left, right, 1 if name == "mul" else -1)
+    if powers and isinstance(value, torch.Tensor):
+        vars(value)["powers"] = powers
+    elif powers and isinstance(value, float):
+        _numbers[id(value)] = (value, powers)
+    return value
+
+
+def comparison(name: str, left: Any, right: Any) -> Any:
+    for threshold, power in _combined(right, left, -1).items():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            sides = (torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in (left, right))
+            turns = torch.div(*sides).pow(1 / power).flatten().nan_to_num(1.0, 1.0, 1.0)
+            below, above = turns[turns < 1], turns[turns > 1]
+            most = float(below.max()) if len(below) else -math.inf
+            _keep(threshold, most, float(above.min()) if len(above) else math.inf)
+    return getattr(operator, name)(left, right)
 
 
 def _keep(name: str, below: float, above: float) -> None:
@@ -29,61 +82,45 @@ def _keep(name: str, below: float, above: float) -> None:
     nearest[name] = [max(known[0], below), min(known[1], above)]
 
 
-def note(name: str, value: object, bound: object) -> None:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        sides = (torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in (value, bound))
-        ratios = torch.div(*sides).flatten().nan_to_num(1.0, 1.0, 1.0)
-        below, above = ratios[ratios < 1], ratios[ratios > 1]
-        most = float(below.max()) if len(below) else -math.inf
-        _keep(name, most, float(above.min()) if len(above) else math.inf)
+HELPERS = {"_noted_product": product, "_noted_comparison": comparison}
 
 
-def _noted(name: str, left: Value, right: Value, is_bound_left: bool) -> tuple[Value, Value]:
-    note(name, *((right, left) if is_bound_left else (left, right)))
-    return left, right
-
-
-def _factors(node: ast.expr, names: set[str]) -> Iterator[str]:
-    """The thresholds that this expression is a multiple of."""
-    if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Mult, ast.Div)):
-        yield from _factors(node.left, names)
-        yield from _factors(node.right, names) if isinstance(node.op, ast.Mult) else ()
-    elif (name := getattr(node, "attr", None) or getattr(node, "id", None)) in names:
-        yield name
+def _call(helper: str, name: str, left: ast.expr, right: ast.expr, place: ast.expr) -> ast.expr:
+    call = ast.Call(ast.Name(helper, ast.Load()), [ast.Constant(name), left, right], [])
+    return ast.fix_missing_locations(ast.copy_location(call, place))
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, names: set[str]) -> None:
-        self._names = names
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        name = _OPERATORS.get(type(node.op))
+        return _call("_noted_product", name, node.left, node.right, node) if name else node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if len(node.ops) > 1 or not isinstance(node.ops[0], _ORDERS):
+        name = _ORDERS.get(type(node.ops[0]))
+        if name is None or len(node.ops) > 1:
             return node
-        sides = (node.left, node.comparators[0])
-        left, right = ([*_factors(side, self._names)] for side in sides)
-        if len(left + right) != 1:
-            return node
-        shell = ast.unparse(ast.Compare(ast.Name("x"), node.ops, [ast.Name("y")]))
-        given = f"{(left + right)[0]!r}, {', '.join(map(ast.unparse, sides))}, {bool(left)}"
-        new = ast.parse(f"(lambda x, y: {shell})(*{_NOTE}({given}))", mode="eval").body
-        for part in ast.walk(new):
-            ast.copy_location(part, node)
-        return new
+        return _call("_noted_comparison", name, node.left, node.comparators[0], node)
 
 
+@cache
 def _thresholds() -> dict[str, Any]:
+    """By name, with the parts of a pair apart."""
     from workbench.metrics import tolerances
 
-    return {name: value for name, value in vars(tolerances).items() if name.isupper()}
+    own = vars(tolerances)
+    own.update({name: seeded(name, value) for name, value in own.items() if name.isupper()})
+    return {name: value for value, powers in _seeds.values() for name in powers}
 
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         tree = ast.parse(self.get_data(self.path))
         if "metrics.tolerances" in (text := ast.unparse(tree)) or "import tolerances" in text:
-            tree = Rewriter({*_thresholds()}).visit(tree)
-            vars(sys.modules[fullname])[_NOTE] = _noted
+            _thresholds()
+            tree = Rewriter().visit(tree)
+            vars(sys.modules[fullname]).update(HELPERS)
         return compile(tree, self.path, "exec")
 
 
@@ -98,6 +135,10 @@ class _Finder:
 
 def pytest_load_initial_conftests() -> None:
     sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+
+
+def pytest_runtest_teardown() -> None:
+    _numbers.clear()
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
