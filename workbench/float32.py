@@ -32,7 +32,8 @@ from workbench.metrics.findings import SideName
 from workbench.metrics.question import quantisation
 from workbench.recorder.logprobs import ROOT_MODULE, Best, record_logprobs
 from workbench.recorder.tokenizers import Tokenizer, decode, with_pieces
-from workbench.reference.model import NoReferenceError, Reference, UnknownModelError, checkpoint_of
+from workbench.reference.errors import NoReferenceError, UnknownModelError
+from workbench.reference.model import Reference, checkpoint_of
 from workbench.reference.shared_read import SharedRead
 from workbench.replay.side import unreplayable
 from workbench.runner.pair import record

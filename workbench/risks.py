@@ -13,7 +13,8 @@ from workbench.base.errors import UsageError
 from workbench.checkpoint.architecture import dimension
 from workbench.explain.forecast import forecast
 from workbench.metrics.dtypes import limits
-from workbench.reference.model import NoReferenceError, Reference
+from workbench.reference.errors import NoReferenceError
+from workbench.reference.model import Reference
 from workbench.runner.pair import whole_number
 from workbench.runner.sides import SideLike, read_sides
 from workbench.search.what_if import layers_at_risk

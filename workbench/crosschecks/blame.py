@@ -80,9 +80,9 @@ def _doubt(reference: Reference, finding: Finding, shared: bool) -> str | None:
     module = reference.skeleton.get_submodule(name)
     patched = type(module).__module__.startswith(f"{DEFAULT}.") and not is_library_code(module)
     if side == "a" and not shared:
-        lent = any(is_within(name, own) for own in reference.own_code)
+        lent = any(is_within(name, own) for own in reference.code.lent)
         like_b = not _shares_code(reference, "a") and may_share_code(reference, "b")
-        if reference.lender == "b" if lent else like_b:
+        if reference.code.lender == "b" if lent else like_b:
             return "The replay runs the same code as B"
     if patched and reference.sides[side].module is None:
         return f"The replay runs a {type(module).__name__} that has been patched in this process"

@@ -15,7 +15,8 @@ from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import is_fine, narrowest_dtype, roundoff, unit_roundoff
 from workbench.metrics.findings import SIDES, Finding, Pattern, SideName
 from workbench.metrics.weights import weight_finding
-from workbench.reference.model import NoReferenceError, Reference
+from workbench.reference.errors import NoReferenceError
+from workbench.reference.model import Reference
 
 
 @dataclass(frozen=True)

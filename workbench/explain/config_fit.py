@@ -79,7 +79,7 @@ class ConfigFit:
         self._trials, self._onset = Trials(replay, errors, brief=True), onset_of(replay, errors)
         reference = replay.reference
         self._config = getattr(reference.skeleton, "config", None)
-        is_stock = hasattr(reference.skeleton, "_from_config") and not reference.own_code
+        is_stock = hasattr(reference.skeleton, "_from_config") and not reference.code.lent
         self._keys = keys_of(self._trials) if is_stock else Keys({}, frozenset())
 
     @staticmethod

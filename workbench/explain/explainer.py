@@ -25,7 +25,7 @@ from workbench.explain.rounding import lost_precision
 from workbench.metrics import tolerances as t
 from workbench.metrics.dtypes import compute_dtype, unit_roundoff
 from workbench.metrics.findings import Check, Code, Finding, SideName, other_side, ranked
-from workbench.reference.model import NoReferenceError
+from workbench.reference.errors import NoReferenceError
 from workbench.replay.pair import failure
 from workbench.replay.tolerance import worst_columns
 from workbench.runner.sides import Side

@@ -16,7 +16,8 @@ from workbench.metrics.dtypes import limits
 from workbench.metrics.nonfinite import find_nonfinite
 from workbench.metrics.ranges import Ranges
 from workbench.metrics.weights import holder
-from workbench.reference.model import NoReferenceError, Reference
+from workbench.reference.errors import NoReferenceError
+from workbench.reference.model import Reference
 from workbench.replay.replay import Replay
 from workbench.replay.side import unreplayable
 from workbench.runner.sides import Side

@@ -208,7 +208,7 @@ def _bad_outputs(case: Case) -> Explanation | None:
     if not len(bad) or not case.fits(predicted):
         return None
     channels = sorted(bad.tolist())
-    some = f"{len(bad)} of its {width} output channels (rows)"
+    some = f"{len(bad)} of its {width} output channels"
     return Explanation(
         "arithmetic", f"Only {some} are wrong: {listing(channels)}", ("output_channels", *channels)
     )
@@ -231,7 +231,7 @@ def _bad_inputs(case: Case) -> Explanation | None:
         rest, free = (x - direction @ (direction.T @ x) for x in (rest, free))
         if rest.norm() < t.REGRESSED * gap.norm() and case.fits(case.actual - rest * scale):
             chosen.sort()
-            columns = f"{count(len(chosen), 'input channel')} (columns)"
+            columns = count(len(chosen), "input channel")
             return Explanation(
                 "arithmetic",
                 f"The error comes from {columns}: {listing(chosen)}",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import permutations
 
 import torch
 
@@ -16,7 +15,7 @@ from workbench.formats.kv_cache import KV_DTYPES
 from workbench.formats.on_loading import METHOD as ON_LOADING
 from workbench.formats.registry import layout_of
 from workbench.metrics.dtypes import compute_dtype
-from workbench.metrics.findings import Finding, SideName, other_side
+from workbench.metrics.findings import Finding, Pattern, SideName, other_side
 from workbench.trace.reader import Trace
 
 # Bookkeeping in a model's config, and what the settings already cover.
@@ -174,14 +173,13 @@ def different_inputs(a: Trace, b: Trace) -> list[Finding]:
             shared = zip((*x.own_ids, None), (*y.own_ids, None))
             position = next(n for n, (p, q) in enumerate(shared) if p != q)
             what = f"has other token ids than {other} for prompt {index}, from position {position}"
-            why = _how_ids_differ(x.own_ids, y.own_ids, position)
+            why, pattern = _how_ids_differ(x.own_ids, y.own_ids, position)
             if x.prompt != y.prompt and isinstance(x.prompt, str):
                 why = "The two were given different prompts"
             elif isinstance(x.prompt, list) and isinstance(x.prompt[0], dict):
                 why += _A_CHAT
             finding = Finding(side, None, "inputs", what, why, None, index, position, "prefill")
-            is_doubled = any(p == (*q[:1], *q) for p, q in permutations((x.own_ids, y.own_ids)))
-            return [finding.replace(pattern=("doubled_bos",) * is_doubled)]
+            return [finding.replace(pattern=pattern)]
     if ours and theirs and len(ours) != len(theirs) and not any(is_served):
         return [Finding("b", None, "inputs", f"has {len(ours)} prompts and A has {len(theirs)}")]
     return []
@@ -213,13 +211,15 @@ def different_adapters(a: Trace, b: Trace, has_module: bool) -> list[Finding]:
     return [Finding("b", None, "inputs", what, why)]
 
 
-def _how_ids_differ(a: tuple[int, ...], b: tuple[int, ...], position: int) -> str:
+def _how_ids_differ(a: tuple[int, ...], b: tuple[int, ...], position: int) -> tuple[str, Pattern]:
     for name, longer, shorter in (("B", b, a), ("A", a, b)):
         if longer[1:] == shorter:
-            how = "twice (a doubled BOS)" if longer[0] == shorter[0] else "and the other does not"
-            return f"{name} starts with token {longer[0]} {how}"
+            starts = f"{name} starts with token {longer[0]}"
+            if longer[0] == shorter[0]:
+                return f"{starts} twice (a doubled BOS)", ("doubled_bos",)
+            return f"{starts} and the other does not", ()
     window = slice(position, position + 4)
-    return f"A has {list(a[window])} there and B has {list(b[window])}"
+    return f"A has {list(a[window])} there and B has {list(b[window])}", ()
 
 
 def separating_run(table: list[Setting], causes: list[str], can_run: bool) -> str:

@@ -16,7 +16,8 @@ from workbench.ports.matching import Matcher, Source
 from workbench.ports.names import Names
 from workbench.ports.template import Spot, Template
 from workbench.ports.translation import translate
-from workbench.reference.model import NoReferenceError, Reference
+from workbench.reference.errors import NoReferenceError
+from workbench.reference.model import Reference
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PORT, ROOT, Sketch

@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import copy
-import json
-from collections.abc import Callable
-from functools import cache, partial
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from workbench.base.errors import UsageError, one_line
-from workbench.base.files import read_json
-from workbench.base.text import strict_json
+from workbench.base.errors import UsageError
 from workbench.checkpoint.adapted import updates_for
 from workbench.checkpoint.adapter import Update
 from workbench.checkpoint.lazy import LazyModel
-from workbench.checkpoint.skeleton import empty_copy, empty_model, load_config, unknown_type
 from workbench.checkpoint.weights import (
     CheckpointWeights,
     Weights,
@@ -27,7 +20,6 @@ from workbench.checkpoint.weights import (
     transposed_weights,
 )
 from workbench.checkpoint.wrapped import WrappedWeights
-from workbench.engines.spec import spec_of
 from workbench.formats.kv_cache import BlockCache, KvCache, stored_scales
 from workbench.formats.on_loading import OnLoading
 from workbench.formats.registry import layout_of
@@ -36,54 +28,15 @@ from workbench.metrics.findings import SideName, other_side
 from workbench.metrics.question import declared_kv_dtype, may_be_a_merge, quantisation
 from workbench.recorder.facts import loaded_from
 from workbench.reference.adapters import adapter_of
-from workbench.reference.own_modules import graft, own_modules
+from workbench.reference.code import code_for
+from workbench.reference.errors import NoReferenceError
 from workbench.reference.readings import Choice, Fit, declared_readings, fit_readings, fused_parts
 from workbench.reference.rounded import Factors, misfit
 from workbench.reference.shared_read import SharedRead
 from workbench.reference.sources import Chosen, Sources
 from workbench.runner.sides import Side
 from workbench.trace.reader import Trace
-from workbench.trace.schema import BASE_LAYER, PRIMARY, ROOT, Sketch
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig as ModelConfig
-
-
-class NoReferenceError(Exception):
-    """There is nothing to replay on. The message says why."""
-
-    def __init__(
-        self,
-        why: str,
-        next_step: str = "Run this where the checkpoint is, and name it with model=.",
-    ) -> None:
-        super().__init__(why)
-        self.next_step = next_step
-
-
-class UnknownModelError(NoReferenceError):
-    """transformers cannot build this model, and the checkpoint brings no code that may be run."""
-
-
-def _has_model_code(folder: Path) -> bool:
-    classes = read_json(folder / "config.json").get("auto_map") or ()
-    return any(name.startswith("AutoModelFor") for name in classes)
-
-
-def _lacking(kind: str, folder: Path) -> UnknownModelError:
-    why = f"transformers {version('transformers')} has no model of the type {kind!r}"
-    if _has_model_code(folder):
-        step = "If you trust it, add arg.trust_remote_code=true to a side that runs this model."
-        return UnknownModelError(f"{why}, and the checkpoint's own code was not run", step)
-    return UnknownModelError(why, "Try a newer transformers.")
-
-
-def _config(folder: Path, trust: bool) -> ModelConfig:
-    try:
-        return load_config(folder, trust)
-    except Exception as error:  # each library that checks it has exceptions of its own
-        why = f"transformers {version('transformers')} rejects its config ({one_line(error, 240)})"
-        raise UnknownModelError(why, "Fix that key in a copy of config.json.") from None
+from workbench.trace.schema import BASE_LAYER, PRIMARY, Sketch
 
 
 def checkpoint_of(side: Side, trace: Trace) -> Path | None:
@@ -105,17 +58,13 @@ class Reference:
         self.folders = {name: checkpoint_of(side, traces[name]) for name, side in sides.items()}
         self.adapters = {name: adapter_of(traces[name], sides.values()) for name in sides}
         self._updates: dict[SideName, dict[str, Update]] = {}
-        self.lender: SideName | None = None  # the live side whose own code the reference runs
-        self.own_code: list[str] = []  # and the modules for which it does
         self._staged: dict[tuple[object, torch.device], Weights] = {}
         self.factors: dict[SideName, dict[str, Factors]] = {}  # `dense_counterpart` keeps them here
         self.sketches: dict[tuple[object, str, str, str], Sketch] = {}  # and `wrong_weights` these
         self._misfits: dict[tuple[SideName, str], str | None] = {}
         self._fits: dict[SideName, dict[str, Fit]] = {}
-        # The checkpoint's config, and the same with A's overrides. A live module brings its own.
-        self.configs: tuple[ModelConfig, ModelConfig] | None = None
-        self._pristine = cache(self._builder())
-        self.skeleton = skeleton = self._pristine("eager")
+        self.code = code_for(sides, traces, self.folders)
+        self.skeleton = skeleton = self.code.build("eager")
         self._kept_wide = [
             *(getattr(skeleton, "_keep_in_fp32_modules", None) or ()),
             *(getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()),
@@ -155,76 +104,6 @@ class Reference:
         is_known = side in self.sources.live or trace.manifest.model.adapter_digest
         return inner in trace.modules and not is_known
 
-    def _builder(self) -> Callable[[str], nn.Module]:
-        from transformers import PreTrainedModel
-
-        first: SideName = next(iter(self.sides))
-        lacking = None
-        for name, side in self.sides.items():
-            module, folder = None if side.is_reference else side.module, self.folders[name]
-            if module is not None and not isinstance(module, PreTrainedModel):
-                self.lender, self.own_code = name, [ROOT]
-                return lambda attention: empty_copy(module)
-            trust = module is None and folder is not None and self._runs_its_code(side, folder)
-            if module is None and folder and not trust and (kind := unknown_type(folder)):
-                lacking = lacking or _lacking(kind, folder)
-                continue
-            config = module.config if module is not None else folder and _config(folder, trust)
-            if config is not None:
-                stored, config = config, _as_recorded(config, self.traces[first])
-                self.configs = (stored, config) if module is None else None
-                model_class = None if module is None else type(module)
-                root = self.traces[first].modules.get(ROOT)
-                options: Any = {"root": root and root.type, "trust_remote_code": trust}
-                options["pooler"] = "pooler" in self.traces[first].modules
-                return self._with_own_modules(
-                    partial(empty_model, config, model_class=model_class, **options)
-                )
-        if lacking:
-            raise lacking
-        names = {str(trace.manifest.model.name) for trace in self.traces.values()} - {"None"}
-        if not names:
-            raise NoReferenceError(
-                "the traces come from a model with no checkpoint",
-                "Pass one side as a live module, or save the model and name it with model=.",
-            )
-        raise NoReferenceError(
-            f"the weights of {' and '.join(sorted(names))} are not on this machine, or have "
-            "changed; name the model to replay on them"
-        )
-
-    def _runs_its_code(self, side: Side, folder: Path) -> bool:
-        """Whether to build the reference from a checkpoint's own code. That needs a side on which
-        the user typed their trust in this very folder. transformers' code is preferred where it
-        has some, unless the side ran the checkpoint's.
-        """
-        if side.config.trusts_code and spec_of(side.config).transformers_modules:
-            return True
-        trusted = {self.folders[n] for n, other in self.sides.items() if other.config.trusts_code}
-        return folder in trusted and bool(unknown_type(folder)) and _has_model_code(folder)
-
-    def _with_own_modules(self, build: Callable[[str], nn.Module]) -> Callable[[str], nn.Module]:
-        """Only in a comparison. In an audit, the stock model is what the side is held against."""
-        lender = next((name for name, side in self.sides.items() if side.module is not None), None)
-        a, b = self.sides.values()
-        if lender is None or a is b or a.is_reference:
-            return build
-        live, other = self.sides[lender].module, other_side(lender)
-        theirs = self.traces[other].modules
-        has_weights = self.sides[other].module is not None or self.folders[other] is not None
-        assert live is not None
-
-        def is_stock_elsewhere(name: str, module: nn.Module) -> bool:
-            is_stock = name not in theirs or theirs[name].type == type(module).__name__
-            return is_stock and (has_weights or not list(module.parameters()))
-
-        stock = build("eager")
-        self.lender, self.own_code = lender, own_modules(stock, live, is_stock_elsewhere)
-        names = self.own_code
-        return lambda attention: graft(
-            stock if attention == "eager" else build(attention), live, names
-        )
-
     def lent_roundoff(self, side: SideName) -> float:
         """A saved trace with no checkpoint is judged on the other side's live weights. It can then
         be held to no finer a precision than those have.
@@ -254,9 +133,9 @@ class Reference:
         in place of the fitted ones.
         """
         try:
-            skeleton = self._pristine(attention)
+            skeleton = self.code.build(attention)
         except ValueError:
-            skeleton = self._pristine("eager")
+            skeleton = self.code.build("eager")
         recorded = self.traces[side].manifest.weights
 
         def stays_wide(name: str) -> bool:
@@ -362,38 +241,6 @@ def _as_loaded(files: CheckpointWeights, skeleton: nn.Module, trace: Trace) -> C
     shards = {prefix(name): (pieces(name, "out"), pieces(name, "in")) for name in rounded}
     layout = OnLoading(layout.kind, fused, getattr(torch, compute_dtype(trace)), shards)
     return CheckpointWeights(files.folder, skeleton, layout)
-
-
-def _as_recorded(config: Any, trace: Trace) -> Any:
-    """The config with the overrides that A ran under, such as `layers=` or a RoPE setting.
-
-    A trace is not trusted, so only plain fields that the config already has are taken from it.
-    """
-    stored = config.to_dict()
-    changes = _changes(stored, trace.manifest.model.config)
-    return type(config).from_dict({**stored, **changes}) if changes else config
-
-
-def as_in_a_trace(config: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(strict_json(config), default=str)))
-
-
-def _changes(stored: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:
-    plain = as_in_a_trace(stored)
-    changes = {
-        key: value
-        for key, value in recorded.items()
-        if key in stored and plain[key] != value and not key.startswith("_")
-        if key not in ("auto_map", "model_type", "quantization_config", "id2label", "label2id")
-        if "implementation" not in key and "dtype" not in key and "version" not in key
-    }
-    for key, value in changes.items():  # a nested config, such as the language model's
-        if isinstance(own := stored[key], dict) and "model_type" in own:
-            changes[key] = own | _changes(own, value if isinstance(value, dict) else {})
-        elif isinstance(own, dict) and isinstance(value, dict) and "rope_theta" in own:
-            theta = value.get("rope_theta") or own["rope_theta"]  # `rope_scaling=` names none
-            changes[key] = value | {"rope_theta": theta}
-    return changes
 
 
 def _fresh(skeleton: nn.Module) -> nn.Module:

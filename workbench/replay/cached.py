@@ -50,7 +50,7 @@ def _code(skeleton: nn.Module) -> list[object]:
 def place_of(replay: Replay) -> Path | None:
     """None if this side's errors are not to be kept."""
     reference, manifest = replay.reference, replay.trace.manifest
-    if reference.sources.live or reference.lender or cache.folder() is None:
+    if reference.sources.live or reference.code.lender or cache.folder() is None:
         return None
     folders = reference.folders
     own = folders[replay.side]

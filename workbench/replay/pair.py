@@ -13,7 +13,8 @@ from workbench.base.privacy import Scrubber
 from workbench.metrics.findings import Finding, SideName
 from workbench.metrics.observation import Observation
 from workbench.metrics.replicas import replica_splits
-from workbench.reference.model import NoReferenceError, Reference
+from workbench.reference.errors import NoReferenceError
+from workbench.reference.model import Reference
 from workbench.reference.shared_read import SharedRead
 from workbench.replay.replay import Replay
 from workbench.replay.results import ModuleResult, NoReplay, Reason, result_of

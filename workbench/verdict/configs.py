@@ -15,7 +15,8 @@ from torch import nn
 from workbench.checkpoint.architecture import dimension
 from workbench.checkpoint.skeleton import keep_first_layers
 from workbench.config.engines import DEFAULT
-from workbench.reference.model import Reference, as_in_a_trace
+from workbench.reference.code import as_in_a_trace
+from workbench.reference.model import Reference
 from workbench.trace.reader import Trace
 
 # A key counts unless it is listed here, so that an unknown one is never taken for harmless.
@@ -64,9 +65,9 @@ def overridden_keys(reference: Reference) -> list[Difference]:
     """From the checkpoint's value to the one that the reference took over from a side. To keep
     only the first layers is no override, unless an argument of the engine's did that.
     """
-    if reference.configs is None:
+    if reference.code.configs is None:
         return []
-    stored, taken = copy.deepcopy(reference.configs[0]), reference.configs[1].to_dict()
+    stored, taken = copy.deepcopy(reference.code.configs[0]), reference.code.configs[1].to_dict()
     kept, total = (dimension(config, "layers") for config in (taken, stored.to_dict()))
     asked = reference.traces["b"].manifest.requested
     is_cut = "layers" in asked or not any(key.startswith("arg.") for key in asked)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from workbench.base.privacy import Scrubber
 from workbench.base.text import count, listing, module_name, percent
-from workbench.checkpoint.architecture import dimension
 from workbench.config.pairs import join_pairs
 from workbench.crosschecks.blame import may_share_code, rests_on_model_code
 from workbench.crosschecks.run import Checked
@@ -18,13 +17,13 @@ from workbench.metrics.observation import Observation
 from workbench.metrics.question import differing_causes, runs_gguf, separating_run
 from workbench.replay.pair import Replayed
 from workbench.replay.side import ONLY_LOGPROBS
-from workbench.trace.reader import Trace
 from workbench.trace.schema import LOGPROBS, ROOT
+from workbench.verdict.tested import Tested
 
 _CONVENTION = "A convention, and no fault"
 
 
-def checks_of(checked: Checked) -> list[Check]:
+def checks_of(checked: Checked, tested: Tested) -> list[Check]:
     replayed, seen = checked.replayed, checked.replayed.seen
     causes = differing_causes(seen.settings)
     differing = f"they differ in {listing(causes)}" if causes else "no setting differs"
@@ -61,7 +60,10 @@ def checks_of(checked: Checked) -> list[Check]:
         checks.append(Check(f"Logprobs of {side.upper()}", True, "; ".join(outcomes)))
     if seen.has_logprobs and (seen.a.failed or seen.b.failed):
         return [check for check in checks if check.ran]
-    checks += _experts_reached(seen.b)
+    used, total = tested.experts
+    if total:
+        rest = "; longer or other prompts reach more" if used < total else ""
+        checks.append(Check("Experts", True, f"{used} of B's {total} were sent a token{rest}"))
     for side in replayed.judged if replayed.reference else ():
         assert replayed.reference is not None
         ways = Counter(str(fit.reading) for fit in replayed.reference.fits(side).values())
@@ -96,20 +98,6 @@ def _replays(replayed: Replayed) -> Iterator[Check]:
             total = count(len(trace.judged), "module")
             spans = f", {len(trace.spans)} of them as compiled spans" * bool(trace.spans)
             yield Check(name, True, f"{judged} of {total} judged on their own inputs{spans}")
-
-
-def _experts_reached(trace: Trace) -> list[Check]:
-    """An expert that no token was sent to did no work that could be judged."""
-    reached: dict[str, set[int]] = {}
-    for record in trace.records():
-        if record.is_choice and record.io == "in" and record.form == "values":
-            reached.setdefault(record.module, set()).update(trace.whole(record).unique().tolist())
-    each = dimension(trace.manifest.model.config, "experts")
-    if not (reached and each):
-        return []
-    used, total = sum(map(len, reached.values())), each * len(reached)
-    rest = "; longer or other prompts reach more" if used < total else ""
-    return [Check("Experts", True, f"{used} of B's {total} were sent a token{rest}")]
 
 
 def _noise(leap: Finding) -> str:
@@ -187,10 +175,10 @@ def _reference(checked: Checked) -> list[str]:
     reference, notes = checked.replayed.reference, []
     if reference is None:
         return []
-    if reference.lender and reference.own_code not in ([], [ROOT]):
+    if reference.code.lender and {*reference.code.lent} - {ROOT}:
         notes.append(
-            f"For {listing(reference.own_code, 3)}, the reference is "
-            f"{reference.lender.upper()}'s own "
+            f"For {listing(reference.code.lent, 3)}, the reference is "
+            f"{reference.code.lender.upper()}'s own "
             "module, since the stock model has another there."
         )
     notes += [

@@ -68,6 +68,7 @@ def weigh(checked: Checked) -> Evidence:
     layers, advice = closer_look(seen, next(iter(findings), suspect))
     reasons = {result.reason for own in results.values() for result in own.values()}
     conventions = (rank.conventions for ranks in replayed.judged.values() for rank in ranks)
+    tested = reach_of(seen)
     return Evidence(
         status=decide(failed, findings, harmful, gaps),
         findings=findings,
@@ -80,10 +81,10 @@ def weigh(checked: Checked) -> Evidence:
         unrepeatable=[leap for leaps in checked.leaps.values() for leap in leaps],
         suspect=suspect,
         closer_look=layers,
-        checks=checks_of(checked),
+        checks=checks_of(checked, tested),
         notes=notes_of(checked) + advice,
         separating=how_to_separate(seen),
-        tested=reach_of(seen),
+        tested=tested,
         scored=checked.scored,
         trigger=next((s.trigger for s in checked.scored.values() if s.findings), ()),
     )

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from workbench.base.text import count, listing
+from workbench.checkpoint.architecture import dimension
 from workbench.config.conditions import BATCHING, Conditions, in_order
 from workbench.metrics.observation import Observation
+from workbench.trace.reader import Trace
 
 
 @dataclass(frozen=True)
@@ -17,17 +19,17 @@ class Tested:
     context_length: int  # the most tokens that the model had read when it made a prediction
     generated_length: int  # the most tokens generated for one prompt
     conditions: Conditions = ()  # the serving conditions that some request of B met
+    experts: tuple[int, int] = (0, 0)  # over all layers: those that got a token, and all of them
     # The rest is set by a search for a failing input.
     audited_length: int | None = None  # in longer contexts, only the logprobs were judged
     vocabulary: tuple[int, int] = (0, 0)  # the tokens that were swept, and all of them
-    experts: tuple[int, int] = (0, 0)  # over all layers: those that got a token, and all of them
     cut_off: tuple[str, ...] = ()  # what it did not get to, each with the reason
 
     def beyond(self) -> str:
-        """Sentences on the search, each after a space."""
+        """Further sentences, each after a space."""
         shares = ((self.vocabulary, "tokens of the vocabulary"), (self.experts, "experts"))
         reached = [f"{some:,} of {every:,} {what}" for (some, every), what in shares if some]
-        text = f" The search reached {listing(reached)}." if reached else ""
+        text = f" That reached {listing(reached)}." if reached else ""
         if self.audited_length and self.audited_length < self.context_length:
             text += f" Past {count(self.audited_length, 'token')}, only logprobs were judged."
         return text + f" Not reached: {'; '.join(self.cut_off)}." * bool(self.cut_off)
@@ -63,4 +65,15 @@ def reach_of(seen: Observation) -> Tested:
         longest,
         max([0, *generated]),
         in_order(met),
+        _experts_reached(seen.b),
     )
+
+
+def _experts_reached(trace: Trace) -> tuple[int, int]:
+    """An expert that no token was sent to did no work that could be judged."""
+    reached: dict[str, set[int]] = {}
+    for record in trace.records():
+        if record.is_choice and record.io == "in" and record.form == "values":
+            reached.setdefault(record.module, set()).update(trace.whole(record).unique().tolist())
+    each = dimension(trace.manifest.model.config, "experts")
+    return (sum(map(len, reached.values())), each * len(reached)) if each else (0, 0)

@@ -211,7 +211,7 @@ class Plan:
                 + [p.context for p in probes if p.by_modules]
             ),
             vocabulary=(len(self.swept), len(self.corpus.vocabulary)),
-            experts=(len(coverage.experts), coverage.all_experts),
+            experts=max(before.experts, (len(coverage.experts), coverage.all_experts)),
             cut_off=(*left,),
         )
 
