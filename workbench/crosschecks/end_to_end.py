@@ -20,7 +20,7 @@ from torch import nn
 from workbench.checkpoint.lazy import LazyModel, is_linear, weight_shape
 from workbench.crosschecks.free_runs import FreeRun, finish
 from workbench.engines.generation import Batch, Generator
-from workbench.engines.stepping import Stepper, as_one_step, depends_on_pass_length
+from workbench.engines.stepping import Stepper, depends_on_pass_length
 from workbench.metrics import jumps
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, blocks, row_count, row_width
@@ -37,6 +37,7 @@ from workbench.replay.pinning import around_forward
 from workbench.replay.replay import Replay
 from workbench.replay.tolerance import floor_of
 from workbench.trace.images import image_records, recorded_images
+from workbench.trace.joined import as_one_step
 from workbench.trace.reader import Trace
 from workbench.trace.schema import PRIMARY, ROOT, Record, Step, is_block
 

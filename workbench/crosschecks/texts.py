@@ -13,7 +13,13 @@ import torch
 from torch import nn
 
 from workbench.checkpoint.arithmetic import plain_arithmetic
-from workbench.engines.stepping import Stepper, depends_on_pass_length, prefill_rows, text_config
+from workbench.engines.stepping import (
+    Stepper,
+    depends_on_pass_length,
+    has_capacity,
+    prefill_rows,
+    text_config,
+)
 from workbench.formats.kv_cache import KvCache
 from workbench.replay.moe import Selections
 from workbench.runner.progress import check_time
@@ -117,9 +123,7 @@ def logits_of(
     owners: dict[Text, list[int]] = {}
     for index, text in enumerate(texts):
         owners.setdefault(text, []).append(index)
-    # An MoE's experts may have a capacity, which depends on the size of the pass.
-    has_capacity = any("capacity" in key for key in vars(text_config(model) or model))
-    pads = not (mixes_rows or has_capacity or depends_on_pass_length(model))
+    pads = not (mixes_rows or has_capacity(model) or depends_on_pass_length(model))
     for some in _passes(owners, pads):
         parts = _of_one_pass(model, device, some, kv_cache)
         while True:

@@ -6,7 +6,6 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,21 +50,6 @@ def decode_rows(previous: Rows, tokens: Sequence[int]) -> Rows:
         tuple(tokens),
         (False,) * batch,
         _DECODE * batch,
-    )
-
-
-def as_one_step(steps: Sequence[Step]) -> Step:
-    """The steps of one batch, with each prompt's tokens in one row."""
-    parts = [step.streams["decoder"] for step in steps]
-    batch, width = parts[0].shape[0], sum(rows.shape[1] for rows in parts)
-    cells = [
-        (rows.prompt[n], rows.position[n], rows.token[n], rows.padding[n], rows.phase[n])
-        for row in range(batch)
-        for rows in parts
-        for n in range(row * rows.shape[1], (row + 1) * rows.shape[1])
-    ]
-    return replace(
-        steps[0], streams={**steps[0].streams, "decoder": Rows((batch, width), *zip(*cells))}
     )
 
 
@@ -122,6 +106,11 @@ def depends_on_pass_length(model: nn.Module) -> bool:
     """
     kinds = " ".join(str(getattr(module, "rope_type", "")) for module in model.modules())
     return "dynamic" in kinds or "longrope" in kinds
+
+
+def has_capacity(model: nn.Module) -> bool:
+    """An MoE's experts may take only so many tokens, which depends on the size of the pass."""
+    return any("capacity" in key for key in vars(text_config(model) or model))
 
 
 @contextmanager

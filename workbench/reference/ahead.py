@@ -1,7 +1,7 @@
 """Run a module that has weights and no state on the recorded inputs of all steps at once.
 
 Its weights are then read and dequantised once, however many steps and prompts there are. Whatever
-has state, such as an attention with its cache, still runs step by step as the side ran it.
+has state, such as an attention with its cache, still runs step by step.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import torch
 
 from workbench.metrics.align import row_count, row_width
 from workbench.trace.chunks import memory_of
+from workbench.trace.joined import JoinedTrace
 from workbench.trace.reader import Trace
 from workbench.trace.schema import Record
 
@@ -97,6 +98,23 @@ class Ahead:
             return rows
         self._held -= 0 if waiting is None else waiting.nbytes
         return waiting
+
+
+class JoinedAhead(Ahead):
+    """It also has the outputs that were computed for the original trace's steps."""
+
+    trace: JoinedTrace
+
+    def __init__(self, trace: JoinedTrace, earlier: Ahead) -> None:
+        super().__init__(trace)
+        self._earlier = earlier
+
+    def take(self, name: str, step: int) -> torch.Tensor | None:
+        taken = [self._earlier.take(name, part.index) for part in self.trace.groups[step]]
+        parts = [rows for rows in taken if rows is not None]
+        if len(parts) < len(taken):
+            return super().take(name, step)
+        return self.trace.join_rows(step, parts) if parts[1:] else parts[0]
 
 
 def _fits(records: list[Record], now: Sequence[torch.Tensor]) -> bool:

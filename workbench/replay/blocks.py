@@ -141,16 +141,26 @@ class Blocks:
 
     def prepare(self, unjudged: Callable[[], Pins], kv_cache: KvCache | None, tick: Tick) -> object:
         """Note the blocks' arguments, once for each dtype, attention back end and cache."""
-        lazy = (pins := unjudged()).lazy
+        lazy = unjudged().lazy
         attention = getattr(getattr(lazy.model, "config", None), "_attn_implementation", None)
         key = (lazy.dtype, lazy.device, attention, kv_cache and bool(kv_cache.scales))
-        while key not in self._calls:
+        if key not in self._calls:
+            self._calls[key] = self.run_until_complete(unjudged, kv_cache, (), tick)
+        return key
+
+    def run_until_complete(
+        self,
+        pins: Callable[[], Pins],
+        kv_cache: KvCache | None,
+        blocks: Collection[str],
+        tick: Tick,
+    ) -> Mapping[str, list[_Call]]:
+        """`run_model`, begun again with each further block that the model cannot do without."""
+        while True:
             try:
-                self._calls[key] = self.run_model(pins, kv_cache, (), tick)
+                return self.run_model(pins(), kv_cache, blocks, tick)
             except _LayerReadError as error:
                 self._anchors.add(error.block)
-                pins = unjudged()
-        return key
 
     def run_block(self, pins: Pins, name: str, prepared: object, tick: Tick) -> None:
         block = pins.lazy.model.get_submodule(name)

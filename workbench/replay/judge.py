@@ -21,6 +21,7 @@ from workbench.engines.task import Progress
 from workbench.metrics.align import as_rows, blocks, row_width
 from workbench.metrics.divergence import widen
 from workbench.metrics.harm import kl_divergence
+from workbench.replay.joining import by_step, with_joined_steps
 from workbench.replay.measure import Measured
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Pair, Pinning, RowBlocks
@@ -75,10 +76,10 @@ def other_gpus(device: torch.device) -> list[torch.device]:
 
 
 def _block_by_block(
-    replay: Replay, progress: Progress
+    stepwise: Replay, progress: Progress
 ) -> Generator[tuple[str, Errors], None, None]:
     """Each other GPU works through a share of the later blocks in the meantime."""
-    stopped, devices, before = Event(), other_gpus(replay.reference.device), replay.tick
+    stopped, devices, before = Event(), other_gpus(stepwise.reference.device), stepwise.tick
 
     def on_device(own: Replay, share: list[str]) -> dict[str, Errors | None]:
         return {unit: _judged(own, unit) for unit in share if not stopped.is_set()}
@@ -88,7 +89,8 @@ def _block_by_block(
 
     with ThreadPoolExecutor(len(devices) or 1) as pool:
         try:
-            replay.tick = partial(show, 0, [ROOT])
+            stepwise.tick = partial(show, 0, [ROOT])
+            replay = with_joined_steps(stepwise)
             units = replay.units()
             size = -(-(len(units) - 1) // (len(devices) + 1))
             shares = [units[:-1][n * size :][:size] for n in range(1, len(devices) + 1)]
@@ -100,12 +102,12 @@ def _block_by_block(
                     elsewhere[unit].result()[unit] if unit in elsewhere else _judged(replay, unit)
                 )
                 if errors is None:
-                    replay.run_whole()
-                    yield ROOT, judge_modules(replay, replay.trace.judged)
+                    stepwise.run_whole()
+                    yield ROOT, judge_modules(stepwise, stepwise.trace.judged)
                     return
-                yield unit, errors
+                yield unit, by_step(replay, errors)
         finally:
-            replay.tick = before
+            stepwise.tick = before
             stopped.set()
 
 
@@ -183,11 +185,9 @@ def _measured(
 
     if not names:
         return []
-    lazy, shared = replay.model(torch.float32, replay.quick_attention), replay.reference.shared
-    is_whole = replay.rank is None
-    ahead = shared.ahead if shared and is_whole and shared.ahead.trace is trace else None
+    asked = Pinning(names, visit, stream if replay.rank is None else None, selections=routes)
     pins = replay.run(
-        lazy, Pinning(names, visit, stream if is_whole else None, selections=routes), ahead
+        lazy := replay.model(torch.float32, replay.quick_attention), asked, replay.ahead
     )
     by_owner: dict[str | None, list[Measured]] = defaultdict(list)
     for measured in measure.take():

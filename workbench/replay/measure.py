@@ -39,7 +39,7 @@ class Measured:
     measure: Measure
     errors: torch.Tensor  # relative, forgiving what lies below the dtype's smallest normal number
     worst: float
-    raw: torch.Tensor | None = None  # relative, forgiving nothing; only of the rows that count
+    raw: torch.Tensor | None = None  # relative, forgiving nothing; NaN where a row does not count
     unknown: Reason | None = None  # why some rows could not be measured
     shifted: bool = False  # these are logits that differ by a constant for each token
 
@@ -184,8 +184,7 @@ class Measurer:
             np.logical_or.reduceat((found.get(flag, False) & counted).numpy(), starts).tolist()
             for flag in ("unknown", "shifted")
         )
-        kept = np.add.reduceat(counted.numpy().astype(int), starts).tolist()
-        raws = found["raw"][counted].split(kept)
+        raws = found["raw"].where(counted, math.nan).split(sizes)
         for measure in (measure for measure in _FLOAT_MEASURES if measure in found):
             errors = found[measure].nan_to_num(math.inf, math.inf).where(counted, 0)
             worsts = np.maximum.reduceat(errors.numpy(), starts).tolist()
@@ -233,7 +232,7 @@ class Measurer:
             "integer",
             wrong.double(),
             float(wrong.any()),
-            wrong.double()[counted],
+            wrong.double().where(counted, math.nan),
             unknown,
         )
 

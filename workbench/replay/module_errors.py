@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -83,6 +84,7 @@ def typical_errors(measured: Iterable[Measured]) -> dict[tuple[str, int, str, st
     """For each place, the error of the median token over all steps."""
     rows: dict[tuple[str, int, str, str], list[torch.Tensor]] = {}
     for m in measured:
-        if m.raw is not None and len(m.raw):
+        if m.raw is not None:
             rows.setdefault(m.record.place, []).append(m.raw)
-    return {place: float(torch.cat(raw).median()) for place, raw in rows.items()}
+    medians = {place: float(torch.cat(raw).nanmedian()) for place, raw in rows.items()}
+    return {place: median for place, median in medians.items() if not math.isnan(median)}

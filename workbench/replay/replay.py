@@ -73,6 +73,9 @@ class Replay:
             all(map(is_library_code, modules.values())),
             not (nonfinite.findings or nonfinite.tainted),
         )
+        shared = reference.shared
+        is_shared = shared is not None and shared.ahead.trace is trace and rank is None
+        self.ahead = shared.ahead if shared and is_shared else None  # of an audit's float32 run
         self.tick: Tick = lambda step: None
         self._models: dict[tuple[torch.dtype, str], LazyModel] = {}
         self._trim = HeapTrimmer()
@@ -82,7 +85,15 @@ class Replay:
         self.reference.fits(self.side)
         reference = copy.copy(self.reference)
         reference.device = device
-        return Replay(reference, self.side, self.trace, self.nonfinite, self.rank)
+        other = Replay(reference, self.side, self.trace, self.nonfinite, self.rank)
+        other.ahead = self.ahead
+        return other
+
+    def of_trace(self, trace: Trace) -> Replay:
+        """Of the same run in other steps."""
+        other = Replay(self.reference, self.side, trace, self.nonfinite, self.rank)
+        other._models, other.tick = self._models, self.tick
+        return other
 
     def loosened(self, places: Iterable[Place]) -> Replay:
         """The same, with values that are in another convention taken as not recorded."""

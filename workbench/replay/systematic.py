@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from heapq import nlargest
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from operator import itemgetter
 
 import torch
@@ -33,9 +33,10 @@ from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Focus, Pair, Pinning, Place
 from workbench.replay.replay import Replay
 from workbench.replay.samples import MOST_COLUMNS, Sample, Sampler, Samples, is_decode, relative
+from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, is_block
 
-_STEPS = 48  # of the trace, the first
+_STEPS = 48  # of the trace, the first; fewer once they hold as many decoded positions
 _PARTS = 4  # of a token's features. Heads round apart, so each part is a draw of its own.
 _MOST_TERMS = 4  # of the residual stream that are tried, at a run each
 _BLOCK = 128  # output channels: a kernel's usual tile, and what shares a scale in block FP8
@@ -131,6 +132,12 @@ def _worst_block(errors: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     return output * (torch.arange(output.shape[1]) // _BLOCK == worst)
 
 
+def _first_steps(trace: Trace) -> int:
+    grids = (step.streams["decoder"] for step in trace.manifest.steps[:_STEPS])
+    decoded = (rows.phase.count("decode") // rows.shape[0] for rows in grids)
+    return sum(before < _STEPS for before in [0, *accumulate(decoded)][:-1])
+
+
 def _rms(rows: torch.Tensor) -> float:
     return float(rows.square().sum(1).mean().sqrt())
 
@@ -139,7 +146,7 @@ class SystematicTest:
     """Of some modules. Give `add` what their first run visits."""
 
     def __init__(self, replay: Replay, names: Collection[str]) -> None:
-        self._replay = replay
+        self._replay, self._steps = replay, _first_steps(replay.trace)
         self._names = set() if is_fine(replay.measure.u) else set(filter(self._applies, names))
         self._sampler = Sampler(replay.measure, self._names, self._focus if self._names else {})
 
@@ -160,7 +167,7 @@ class SystematicTest:
     @cached_property
     def _focus(self) -> Focus:
         """The last tokens of a long step, which have the most before them."""
-        steps = self._replay.trace.manifest.steps[:_STEPS]
+        steps = self._replay.trace.manifest.steps[: self._steps]
         if any("encoder" in step.streams for step in steps):
             return {}
         widths = {step.index: step.streams["decoder"].shape[1] for step in steps}
@@ -173,7 +180,7 @@ class SystematicTest:
     def add(self, pairs: list[Pair]) -> None:
         record = pairs[0].record
         is_logits = record.module in self._replay.measure.logits and record.io == "out"
-        if record.owner in self._names and record.step < _STEPS and not is_logits:
+        if record.owner in self._names and record.step < self._steps and not is_logits:
             wide = (p for p in pairs if p.recorded.shape[-1:] >= (t.FEW_FEATURES,))
             self._sampler.add([p for p in wide if p.record.is_float and p.record.stream])
 
@@ -285,7 +292,7 @@ class SystematicTest:
         gains: Mapping[str, float] | None = None,
     ) -> Samples:
         replay, sampler = self._replay, Sampler(self._replay.measure, names, self._focus)
-        asked = Pinning(names, sampler.add, gains=gains or {}, focus=self._focus, steps=_STEPS)
+        asked = Pinning(names, sampler.add, gains=gains or {}, focus=self._focus, steps=self._steps)
         replay.run(replay.model(dtype, attention), asked)
         return sampler.samples
 

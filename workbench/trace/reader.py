@@ -222,13 +222,16 @@ class Trace:
     def of_run(self, run: int) -> Trace:
         """One of the repeats, as a trace of its own."""
         view = Trace.__new__(Trace)
-        vars(view).update({k: v for k, v in vars(self).items() if k not in _OF_ONE_RUN})
-        vars(view)["digest"] = f"{self.digest}/{run}"
-        vars(view)["_owner"] = self  # the file closes with it
         tensors = tuple(replace(r, run=0) for r in self.manifest.tensors if r.run == run)
         detail = replace(self.manifest.detail, repeats=1)
-        view.manifest = replace(self.manifest, tensors=tensors, detail=detail)
+        self.share_file(view, replace(self.manifest, tensors=tensors, detail=detail))
+        vars(view)["digest"] = f"{self.digest}/{run}"
         return view
+
+    def share_file(self, view: Trace, manifest: Manifest) -> None:
+        """Make `view` a trace of this one's file, with other records."""
+        vars(view).update({k: v for k, v in vars(self).items() if k not in _OF_ONE_RUN})
+        vars(view).update(manifest=manifest, _owner=self)  # the file closes with its owner
 
     def find(self, key: Key, run: int = 0) -> list[Record]:
         """Every rank's record of one tensor; none if it was not recorded."""
