@@ -440,6 +440,15 @@ def test_a_quantised_linear_that_is_a_little_too_large_does_not_agree(name):
 
 
 @slow
+@pytest.mark.parametrize("gain", [1.02, 1.035])
+def test_a_bias_in_decode_matters_though_the_sides_stay_close(gain):
+    side = stand_in(original(), "fp8-block")
+    change_output(side.get_submodule(DOWN), lambda y: y * (gain if y.shape[1] == 1 else 1))
+    result = wb.audit(side, prompts=prompts("llama"), new_tokens=12)
+    assert result.verdict.status != "agree" and result.verdict.module == DOWN
+
+
+@slow
 def test_a_wrong_scale_in_one_block_of_experts_does_not_agree(tmp_path):
     model = twin(original("qwen3_moe", hidden_size=384), torch.bfloat16)
     formats.write(model, tmp_path, "fp8-block")

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import workbench as wb
+from benchmarks.honest import sharp_model
 from benchmarks.kinds import ATTENTION, BF16, build, twin
 from benchmarks.models import TINY, base, prompts, variant
 from benchmarks.parts import change_output
@@ -95,3 +96,17 @@ def test_each_kind_of_layer_is_tried_both_ways(monkeypatch, steps_judged):
     assert a.config.layer_types[:2] == ["sliding_attention", "full_attention"]
     assert not wb.compare(a, twin(a, torch.float32), prompts=IDS).findings
     assert steps_judged == [8, 8]
+
+
+def test_a_narrow_decision_is_made_on_the_real_steps(monkeypatch):
+    a, calls = sharp_model("llama", num_hidden_layers=2), iter(range(100))
+    first, ask = wb.capture(a, prompts=IDS), {"prompts": IDS}
+    healthy = wb.compare(a, twin(a, BF16), **ask)._case.evidence.results["b"][ATTENTION]
+    gain = 1 + 1.3 * healthy.allowed
+    attention = (b := twin(a, BF16)).get_submodule(ATTENTION)
+    change_output(attention, lambda y: y * gain ** (next(calls) == 5))
+    trace = wb.capture(b, follow=first)
+    together = wb.compare(a, trace)._case.evidence.results["b"][ATTENTION]
+    monkeypatch.setattr(judge, "with_joined_steps", lambda replay: replay)
+    assert together == wb.compare(a, trace)._case.evidence.results["b"][ATTENTION]
+    assert 0.5 < together.excess < 2

@@ -7,7 +7,7 @@ import workbench as wb
 from benchmarks.honest import honest_result, sharp_model
 from benchmarks.kernels import modules_like, tiled_attention
 from benchmarks.kinds import BF16, build, long_prompt, twin
-from benchmarks.parts import change_attention
+from benchmarks.parts import change_attention, change_output
 from workbench.replay.systematic import proved_slope
 
 
@@ -51,6 +51,15 @@ def test_a_small_systematic_fault_is_found_in_bfloat16(family, plant, module):
     plant(b := twin(a, BF16))
     verdict = wb.compare(a, b, prompts=long_prompt(96)).verdict
     assert (verdict.status, verdict.side) == ("diverge", "b") and verdict.module.endswith(module)
+
+
+@pytest.mark.slow
+def test_one_wrong_tile_of_a_wide_linear_is_found():
+    a, name = build(num_hidden_layers=2, intermediate_size=4096), "model.layers.1.mlp.up_proj"
+    gains = torch.where(torch.arange(4096) // 128 == 1, 1.05, 1).to(BF16)
+    change_output((b := twin(a, BF16)).get_submodule(name), lambda y: gains * y)
+    verdict = wb.compare(a, b, prompts=long_prompt(24), new_tokens=2).verdict
+    assert (verdict.status, verdict.module) == ("diverge", name)
 
 
 @pytest.mark.slow

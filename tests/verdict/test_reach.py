@@ -1,10 +1,13 @@
 """How far `agree` reaches, and differences that lie beyond it."""
 
 import copy
+from contextlib import ExitStack
 
 import pytest
+import torch
 
 import workbench as wb
+from benchmarks.kinds import build
 from benchmarks.models import base, variant
 from tests.conftest import IDS, save
 
@@ -24,6 +27,25 @@ def test_agree_says_how_far_it_looked():
     assert (tested.prompts, tested.context_length, tested.generated_length) == (2, 14, 3)
     assert tested.conditions == ("batching",)
     assert result.verdict.status == "agree" and str(tested) in result.verdict.summary
+
+
+@pytest.mark.parametrize("layers", [None, "1"])
+def test_the_experts_that_real_tokens_reached_are_counted(layers):
+    model, prompts, reached = build("qwen3_moe", num_experts=64), [IDS[0][:4], IDS[1][:1]], set()
+    with ExitStack() as hooks:
+        for n, layer in enumerate(model.model.layers):
+            hooks.enter_context(
+                layer.mlp.experts.register_forward_pre_hook(
+                    lambda _, args, n=n: reached.update((n, e) for e in args[1].flatten().tolist())
+                )
+            )
+        for ids in prompts:
+            model(torch.tensor([ids]))
+    result = wb.compare(
+        model, copy.deepcopy(model), prompts=prompts, new_tokens=1, only_layers=layers
+    )
+    count = sum(layers in (None, str(n)) for n, _ in reached)
+    assert result.tested.experts == (count, 64 * len(model.model.layers))
 
 
 def test_tokens_after_the_texts_part_are_not_counted():

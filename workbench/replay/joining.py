@@ -114,6 +114,17 @@ def _computes_the_same(replay: Replay, joined: Replay, trace: JoinedTrace) -> bo
     return not apart
 
 
+def is_too_close(replay: Replay, errors: Mapping[str, ModuleErrors]) -> bool:
+    """An attention rounds otherwise for one query than for several. So where a measured tolerance
+    decides narrowly, it has to be that of the real steps.
+    """
+    measured = (
+        e for e in errors.values() if e.rounding and not is_tokenwise(replay.modules[e.module])
+    )
+    is_joined = isinstance(replay.trace, JoinedTrace)
+    return is_joined and any(1 / t.CLEARLY < one.excess < t.CLEARLY for one in measured)
+
+
 def by_step(replay: Replay, errors: Mapping[str, ModuleErrors]) -> dict[str, ModuleErrors]:
     """The errors that a replay found, at the records of the steps as they really ran."""
     trace = replay.trace

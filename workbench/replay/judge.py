@@ -21,7 +21,7 @@ from workbench.engines.task import Progress
 from workbench.metrics.align import as_rows, blocks, row_width
 from workbench.metrics.divergence import widen
 from workbench.metrics.harm import kl_divergence
-from workbench.replay.joining import by_step, with_joined_steps
+from workbench.replay.joining import by_step, is_too_close, with_joined_steps
 from workbench.replay.measure import Measured
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Pair, Pinning, RowBlocks
@@ -97,15 +97,19 @@ def _block_by_block(
             futures = [pool.submit(on_device, replay.on(d), s) for d, s in zip(devices, shares)]
             elsewhere = {unit: future for future, s in zip(futures, shares) for unit in s}
             for at, unit in enumerate(units):
-                replay.tick = partial(show, at, units)
+                replay.tick = stepwise.tick = partial(show, at, units)
                 errors = (
                     elsewhere[unit].result()[unit] if unit in elsewhere else _judged(replay, unit)
                 )
+                if errors and is_too_close(replay, errors):
+                    errors = _judged(stepwise, unit)
+                elif errors:
+                    errors = by_step(replay, errors)
                 if errors is None:
                     stepwise.run_whole()
                     yield ROOT, judge_modules(stepwise, stepwise.trace.judged)
                     return
-                yield unit, by_step(replay, errors)
+                yield unit, errors
         finally:
             stepwise.tick = before
             stopped.set()

@@ -15,7 +15,7 @@ from workbench.trace.schema import Record
 
 MOST_COLUMNS = 128  # of one step
 _EXPERTS = 1024  # columns for a token's routes: the same in every run, whichever experts it chose
-_MOST_ROWS = 256  # of one tensor, the last
+MOST_ROWS = 256  # of one tensor, the last
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Sampler:
         columns = self._focus.get(record.step) if record.stream == "decoder" else None
         if columns is not None:
             counted = counted & columns.repeat(len(counted) // len(columns))
-        return counted.nonzero()[-_MOST_ROWS:, 0]
+        return counted.nonzero()[-MOST_ROWS:, 0]
 
 
 def relative(difference: torch.Tensor, to: torch.Tensor, tiny: float) -> torch.Tensor:

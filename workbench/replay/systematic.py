@@ -25,14 +25,23 @@ from workbench.checkpoint.experts import is_experts
 from workbench.checkpoint.lazy import is_linear, is_tokenwise
 from workbench.metrics import tolerances as t
 from workbench.metrics.align import as_rows, row_count
-from workbench.metrics.dtypes import is_fine
+from workbench.metrics.divergence import relative_error
+from workbench.metrics.dtypes import is_fine, sum_error
 from workbench.metrics.question import has_exact_cache
 from workbench.replay.knobs import knobs_of, turned
 from workbench.replay.measure import Measured
 from workbench.replay.module_errors import ModuleErrors
 from workbench.replay.pinning import Focus, Pair, Pinning, Place
 from workbench.replay.replay import Replay
-from workbench.replay.samples import MOST_COLUMNS, Sample, Sampler, Samples, is_decode, relative
+from workbench.replay.samples import (
+    MOST_COLUMNS,
+    MOST_ROWS,
+    Sample,
+    Sampler,
+    Samples,
+    is_decode,
+    relative,
+)
 from workbench.trace.reader import Trace
 from workbench.trace.schema import ROOT, is_block
 
@@ -151,7 +160,7 @@ class SystematicTest:
         self._sampler = Sampler(replay.measure, self._names, self._focus if self._names else {})
 
     def _applies(self, name: str) -> bool:
-        """A plain leaf's worst token is already held to as little as this test could prove."""
+        """Other leaves than linears and experts have their worst token held to as little."""
         replay, module = self._replay, self._replay.modules.get(name)
         if module is None:
             return False
@@ -160,7 +169,7 @@ class SystematicTest:
             return t.CLEARLY * fit.noise[0] ** 2 < t.SYSTEMATIC_SLOPE * replay.measure.u
         facts = replay.trace.modules[name]
         if is_linear(module):
-            return bool(facts.kernel) or module._parameters.get("bias") is not None
+            return not sum_error(replay.trace, 1)  # a sum in 16 bits may lose its small terms
         is_rounded = bool(facts.kernel) and not has_exact_cache(replay.trace)
         return is_experts(name) or not (facts.leaf or is_rounded)
 
@@ -182,7 +191,15 @@ class SystematicTest:
         is_logits = record.module in self._replay.measure.logits and record.io == "out"
         if record.owner in self._names and record.step < self._steps and not is_logits:
             wide = (p for p in pairs if p.recorded.shape[-1:] >= (t.FEW_FEATURES,))
-            self._sampler.add([p for p in wide if p.record.is_float and p.record.stream])
+            floats = (p for p in wide if p.record.is_float and p.record.stream)
+            self._sampler.add([pair for pair in floats if self._may_show(pair)])
+
+    def _may_show(self, pair: Pair) -> bool:
+        """A right linear is far within the bound, so its many rows need not be kept."""
+        if not is_linear(self._replay.modules[str(pair.record.owner)]):
+            return True
+        last = (as_rows(x, pair.record)[-MOST_ROWS:] for x in (pair.recorded, pair.computed))
+        return bool((relative_error(*last) > t.SYSTEMATIC_EFFECT * self._replay.measure.u).any())
 
     def applied(self, cleared: Sequence[ModuleErrors]) -> list[ModuleErrors]:
         """Those of these modules that err systematically, with that among their measures."""

@@ -332,7 +332,8 @@ def _unhooked(seen: Observation, checked: Checked) -> Iterator[Gap]:
 
 def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
     """An unjudged module does not matter if A vouches for it: the two sides are within rounding of
-    each other everywhere, that module or one around it included.
+    each other everywhere, that module or one around it included. That bound is wider than a kernel's
+    own, so A vouches for an unknown rounding of inputs only if it has that too.
     """
     seen = checked.replayed.seen
     close = seen.harm is not None and bool(seen.matched) and within_rounding(seen)
@@ -351,4 +352,5 @@ def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
         if all(len(seen.traces[side].judged) == len(modules) for side in sides):
             subject, why = f"every module of {owners}", f"there was no replay ({why})"
         matched = (n in seen.divergences or enclosing(n, seen.divergences) for n in modules)
-        yield Gap(reason, subject, why, next_step, matters=not (close and all(matched)))
+        is_alone = reason is Reason.OTHER_INPUT_ROUNDING and len(sides) == 1
+        yield Gap(reason, subject, why, next_step, is_alone or not (close and all(matched)))

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from workbench.base.text import count, listing
 from workbench.checkpoint.architecture import dimension
+from workbench.checkpoint.experts import is_experts
 from workbench.config.conditions import BATCHING, Conditions, in_order
+from workbench.metrics.align import as_rows
 from workbench.metrics.observation import Observation
 from workbench.trace.reader import Trace
+from workbench.trace.schema import in_any_layer
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,11 @@ def _experts_reached(trace: Trace) -> tuple[int, int]:
     """An expert that no token was sent to did no work that could be judged."""
     reached: dict[str, set[int]] = {}
     for record in trace.records():
-        if record.is_choice and record.io == "in" and record.form == "values":
-            reached.setdefault(record.module, set()).update(trace.whole(record).unique().tolist())
+        is_route = record.is_choice and record.io == "in" and is_experts(record.module)
+        if is_route and record.form == "values" and (rows := trace.rows(record)):
+            routes = as_rows(trace.whole(record), record)[~torch.tensor(rows.padding)]
+            reached.setdefault(record.module, set()).update(routes.unique().tolist())
     each = dimension(trace.manifest.model.config, "experts")
-    return (sum(map(len, reached.values())), each * len(reached)) if each else (0, 0)
+    layers = {in_any_layer(name) for name in reached}  # filters may have left some out
+    total = (each or 0) * sum(in_any_layer(name) in layers for name in trace.modules)
+    return (sum(map(len, reached.values())), total) if total else (0, 0)
