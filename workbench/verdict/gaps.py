@@ -332,8 +332,8 @@ def _unhooked(seen: Observation, checked: Checked) -> Iterator[Gap]:
 
 def _modules(checked: Checked, results: Results) -> Iterator[Gap]:
     """An unjudged module does not matter if A vouches for it: the two sides are within rounding of
-    each other everywhere, that module or one around it included. That bound is wider than a kernel's
-    own, so A vouches for an unknown rounding of inputs only if it has that too.
+    each other everywhere, that module or one around it included. That bound is wider than a
+    kernel's own, so A vouches for an unknown rounding of inputs only if it has that too.
     """
     seen = checked.replayed.seen
     close = seen.harm is not None and bool(seen.matched) and within_rounding(seen)
