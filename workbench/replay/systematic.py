@@ -169,7 +169,8 @@ class SystematicTest:
             return t.CLEARLY * fit.noise[0] ** 2 < t.SYSTEMATIC_SLOPE * replay.measure.u
         facts = replay.trace.modules[name]
         if is_linear(module):
-            return not sum_error(replay.trace, 1)  # a sum in 16 bits may lose its small terms
+            has_bias = module._parameters.get("bias") is not None
+            return has_bias or not sum_error(replay.trace, 1)  # a 16-bit sum may lose small terms
         is_rounded = bool(facts.kernel) and not has_exact_cache(replay.trace)
         return is_experts(name) or not (facts.leaf or is_rounded)
 
